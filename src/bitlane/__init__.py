@@ -1,0 +1,1 @@
+"""Bitlane runs GGUF weights, still packed, at the speed of memory."""
