@@ -1,0 +1,1 @@
+"""Model files: reading GGUF, finding it on the Hugging Face hub, and converting to it."""

@@ -1,0 +1,142 @@
+"""A GGUF model, whole or in shards, mapped into memory."""
+
+import mmap
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitlane.errors import BitlaneError
+from bitlane.files.header import parse_header
+
+SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+
+
+@dataclass(frozen=True, eq=False)
+class StoredTensor:
+    """A tensor as the file holds it. `blocks` is read-only, and its last axis is a row's bytes."""
+
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    blocks: NDArray[np.uint8] = field(repr=False)
+    _mapping: mmap.mmap = field(repr=False)
+    _start: int = field(repr=False)
+
+    def release(self) -> None:
+        """Drop this tensor's pages from the process. `blocks` stays valid: a later read maps them again."""
+        if self.blocks.size:
+            lead = self._start % mmap.PAGESIZE
+            self._mapping.madvise(mmap.MADV_DONTNEED, self._start - lead, lead + self.blocks.size)
+
+
+@dataclass(frozen=True, eq=False)
+class GgufFile:
+    """The metadata and tensors of a model. For a split model, `path` is the first shard."""
+
+    path: Path
+    metadata: dict[str, Any] = field(repr=False)
+    stored: dict[str, StoredTensor] = field(repr=False)
+
+
+def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
+    """Open a GGUF file, or the split model of which it is any one shard. No weights are read yet."""
+    given = _read_one(local_path(path))
+    count = given.metadata.get("split.count", 1)
+    return given if count in (0, 1) else _join_shards(given, count)
+
+
+def require_model(file: GgufFile) -> None:
+    """Refuse the GGUF files that are published beside models but are not models."""
+    kind = file.metadata.get("general.type")
+    if kind in ("mmproj", "clip-vision") or file.metadata.get("general.architecture") == "clip":
+        what = "a multimodal projector (mmproj)"
+    elif kind == "adapter" or file.metadata.get("general.architecture") == "controlvector":
+        what = "an adapter"
+    elif kind == "imatrix":
+        what = "an importance matrix (imatrix)"
+    elif not file.stored:
+        what = "a vocabulary with no weights"
+    else:
+        return
+    raise BitlaneError(f"{file.path} is {what}, not a model; give the model's own .gguf file")
+
+
+def local_path(path: str | os.PathLike[str]) -> Path:
+    """The path with a leading ~ expanded. Shells leave that undone in `--model=~/x` and in quotes."""
+    if not isinstance(path, str | os.PathLike):
+        raise BitlaneError(f"expected a path, not {type(path).__name__}; give a str or a Path")
+    return Path(os.path.expanduser(path))  # noqa: PTH111, as Path.expanduser refuses a file named ~x.gguf
+
+
+def shard_names(name: str) -> list[str]:
+    """The names of all the files of the model that `name` is a part of."""
+    if not (match := SHARD_NAME.fullmatch(name)):
+        return [name]
+    stem, count = match["stem"], int(match["count"])
+    return [f"{stem}-{number:05}-of-{count:05}.gguf" for number in range(1, count + 1)]
+
+
+def _read_one(path: Path) -> GgufFile:
+    mapping = _map(path)
+    header = parse_header(mapping, path)
+    contents = np.frombuffer(mapping, np.uint8)
+    stored = {}
+    for record in header.tensors:
+        if record.name in stored:
+            raise BitlaneError(f"{path} is damaged: tensor {record.name!r} comes twice; download it again")
+        start, end = header.data_start + record.offset, header.data_start + record.end
+        blocks = contents[start:end].reshape(record.byte_shape)
+        stored[record.name] = StoredTensor(record.name, record.type, record.shape, blocks, mapping, start)
+    return GgufFile(path, header.metadata, stored)
+
+
+def _map(path: Path) -> mmap.mmap:
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            what = "a folder" if path.is_dir() else "not a regular file"
+            raise BitlaneError(f"{path} is {what}; give the path of a .gguf file")
+        if size == 0:
+            raise BitlaneError(f"{path} is empty; download it again")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise BitlaneError(f"cannot read {path}: {error.strerror}; check the path") from error
+
+
+def _join_shards(given: GgufFile, count: object) -> GgufFile:
+    paths = _find_shards(given.path, count)
+    shards = [given if path == given.path else _read_one(path) for path in paths]
+    stored = {name: tensor for shard in shards for name, tensor in shard.stored.items()}
+    for index, shard in enumerate(shards):
+        says = shard.metadata.get
+        if (says("split.no"), says("split.count")) != (index, count):
+            raise BitlaneError(f"{shard.path} is not shard {index + 1} of {count}; download it again")
+        if says("split.tensors.count", len(stored)) != len(stored):
+            raise BitlaneError(
+                f"the shards of {paths[0]} do not belong together: they hold {len(stored)} tensors, "
+                f"not {says('split.tensors.count')!r:.20}; download them all again"
+            )
+    return GgufFile(paths[0], shards[0].metadata, stored)
+
+
+def _find_shards(path: Path, count: object) -> list[Path]:
+    """The other shards lie beside the given one or, if that is a link, beside its target."""
+    candidates = [[near.parent / name for name in shard_names(near.name)] for near in (path, path.resolve())]
+    candidates = [paths for paths in candidates if len(paths) == count]
+    if not candidates:
+        raise BitlaneError(
+            f"{path} is one of {count!r:.20} shards, but was renamed; "
+            "restore the names of the form NAME-00001-of-00003.gguf"
+        )
+    paths = max(candidates, key=lambda paths: sum(map(Path.exists, paths)))
+    if missing := [shard for shard in paths if not shard.exists()]:
+        raise BitlaneError(
+            f"the shard {missing[0]} is missing; download all {count} shards into the same folder"
+        )
+    return paths

@@ -1,0 +1,1 @@
+"""Text: tokenizers, chat templates, sampling and streaming."""
