@@ -1,0 +1,152 @@
+// Vectors of the instruction set being compiled: BL_AVX512, BL_AVX2 or BL_PORTABLE.
+//
+// These are the compiler's own vector types, so arithmetic, comparisons and `mask ? a : b` work on every target,
+// and on x86 they pass to and from intrinsics with a cast.
+#pragma once
+
+#include "common/entry.h"
+
+#ifndef BL_PORTABLE
+#include <immintrin.h>
+#endif
+
+namespace bitlane {
+
+#if defined(BL_AVX512)
+constexpr int VECTOR_BYTES = 64, VECTOR_REGISTERS = 32;
+#elif defined(BL_AVX2)
+constexpr int VECTOR_BYTES = 32, VECTOR_REGISTERS = 16;
+#else
+constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;
+#endif
+constexpr int LANES = VECTOR_BYTES / 4;
+
+template <class T, int COUNT = VECTOR_BYTES / sizeof(T)>
+using Vector [[gnu::vector_size(COUNT * sizeof(T))]] = T;
+using Floats = Vector<float>;
+using Ints = Vector<i32>;
+using Words = Vector<u32>;
+
+// Unaligned accesses of any type.
+template <class T>
+BL_INLINE T load_as(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+BL_INLINE void store_as(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero keeps every value, -0 included, so it compiles to the bare broadcast.
+BL_INLINE Floats splat(float value) { return value - Floats{}; }
+
+// LANES elements, as floats.
+BL_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
+
+BL_INLINE Floats load(const bf16* from) {
+#if defined(BL_AVX512)
+  return Floats(Words(_mm512_cvtepu16_epi32(load_as<__m256i>(from))) << 16);
+#elif defined(BL_AVX2)
+  return Floats(Words(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
+#else
+  return Floats(__builtin_convertvector(load_as<Vector<u16, LANES>>(from), Words) << 16);
+#endif
+}
+
+BL_INLINE Floats load(const f16* from) {
+#if defined(BL_AVX512)
+  return _mm512_cvtph_ps(load_as<__m256i>(from));
+#elif defined(BL_AVX2)
+  return _mm256_cvtph_ps(load_as<__m128i>(from));
+#else
+  Floats values;
+  for (int lane = 0; lane < LANES; ++lane) values[lane] = to_float(load_as<f16>(from + lane));
+  return values;
+#endif
+}
+
+BL_INLINE void store(float* to, Floats values) { store_as(to, values); }
+
+template <class Half>
+BL_INLINE void store(Half* to, Floats values) {
+#if defined(BL_AVX512)
+  if constexpr (is_same<Half, f16>) return store_as(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(BL_AVX2)
+  if constexpr (is_same<Half, f16>) return store_as(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#endif
+  for (int lane = 0; lane < LANES; ++lane) store_as(to + lane, from_float<Half>(values[lane]));
+}
+
+// The first `count` elements, or LANES if there are more; other lanes are zero and other memory is not touched.
+template <class T>
+BL_INLINE Floats load(const T* from, i64 count) {
+  if (count >= LANES) [[likely]]
+    return load(from);
+  T padded[VECTOR_BYTES / sizeof(T)] = {};
+#if defined(BL_AVX512)
+  store_as(padded, _mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, count * sizeof(T)), from));
+#else
+  for (i64 lane = 0; lane < count; ++lane) padded[lane] = from[lane];
+#endif
+  return load(padded);
+}
+
+template <class T>
+BL_INLINE void store(T* to, Floats values, i64 count) {
+  if (count >= LANES) [[likely]]
+    return store(to, values);
+  T padded[VECTOR_BYTES / sizeof(T)] = {};
+  store(padded, values);
+#if defined(BL_AVX512)
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~0ull, count * sizeof(T)), load_as<__m512i>(padded));
+#else
+  for (i64 lane = 0; lane < count; ++lane) to[lane] = padded[lane];
+#endif
+}
+
+BL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
+BL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+BL_INLINE Floats abs(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
+
+// Combines the two halves of a vector until one lane is left.
+template <int COUNT, class Combine>
+BL_INLINE float reduce(Vector<float, COUNT> values, Combine combine) {
+  if constexpr (COUNT == 2) {
+    return combine(values[0], values[1]);
+  } else {
+    struct Halves {
+      Vector<float, COUNT / 2> low, high;
+    };
+    const auto [low, high] = bit_cast<Halves>(values);
+    return reduce<COUNT / 2>(combine(low, high), combine);
+  }
+}
+
+BL_INLINE float sum_of(Floats values) {
+  return reduce<LANES>(values, [](auto a, auto b) { return a + b; });
+}
+
+BL_INLINE float max_of(Floats values) {
+  return reduce<LANES>(values, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// e^x to about 2e-7. It is exactly 0 below -87.7 and infinite above 88.4, and a NaN stays one.
+BL_INLINE Floats exp(Floats x) {
+  constexpr float LOG2_E = 1.44269504f, LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the exponent's bias.
+  constexpr float ROUNDER = 0x1.8p23f + 127;
+  x = min(splat(89), max(splat(-88), x));
+  const Floats rounded = x * LOG2_E + ROUNDER, power = rounded - ROUNDER;
+  const Floats r = x - power * LN2_HIGH - power * LN2_LOW;
+  const Floats series =
+      1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
+  return series * Floats(Words(rounded) << 23);
+}
+
+BL_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
+BL_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
+}  // namespace bitlane

@@ -1,0 +1,346 @@
+// Every vendor intrinsic that a kernel may use, each with a portable twin.
+//
+// BL_ARCH is the NVIDIA architecture that the plan was made for (75 for sm_75), and 0 for other vendors. BL_PTX says
+// that PTX is understood here. gpu-sim (BL_SIM) runs the twins. Warps have 32 lanes, which must all take part in
+// a warp-wide operation.
+#pragma once
+
+#include "common/numbers.h"
+
+#ifdef __CUDA_ARCH__
+#define BL_PTX BL_ARCH
+#else
+#define BL_PTX 0
+#endif
+
+namespace bitlane {
+
+constexpr int WARP = 32;
+
+// COUNT values that move to and from memory in one access.
+template <class T, int COUNT>
+struct alignas(COUNT * sizeof(T) < 16 ? COUNT * sizeof(T) : 16) Pack {
+  T at[COUNT];
+
+  BL_INLINE T& operator[](int i) { return at[i]; }
+  BL_INLINE const T& operator[](int i) const { return at[i]; }
+};
+
+// ---- Launch order
+
+// A kernel may start while the one before it still runs. Until this returns it may read constant weights, and touch
+// nothing else in global memory. Every kernel must call it, in every block.
+BL_INLINE void wait_for_previous_kernel() {
+#if BL_PTX >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start its prologue, once every block has called this or finished.
+BL_INLINE void release_next_kernel() {
+#if BL_PTX >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// ---- Memory
+
+template <class T>
+BL_INLINE T* dynamic_shared() {
+#ifdef BL_SIM
+  return static_cast<T*>(sim::bl_sim_current().dynamic_shared);
+#else
+  extern __shared__ Pack<u32, 4> shared_bytes[];
+  return reinterpret_cast<T*>(shared_bytes);
+#endif
+}
+
+#if BL_PTX
+BL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+#endif
+
+// For data that no running kernel writes, and that is read once: it takes no room in L1.
+template <class T>
+BL_INLINE T load_streaming(const T* from) {
+#if BL_PTX
+  if constexpr (sizeof(T) == 16) {
+    Pack<u32, 4> v;
+    asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                 : "l"(from));
+    return bit_cast<T>(v);
+  } else if constexpr (sizeof(T) == 8) {
+    Pack<u32, 2> v;
+    asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(v[0]), "=r"(v[1]) : "l"(from));
+    return bit_cast<T>(v);
+  } else if constexpr (sizeof(T) == 4) {
+    u32 v;
+    asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(from));
+    return bit_cast<T>(v);
+  } else
+#endif
+    return *from;
+}
+
+// Asks for the 128-byte line at `address`.
+BL_INLINE void prefetch_to_l2(const void* address) {
+#if BL_PTX
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// Starts copying 16 aligned bytes from global to shared memory, or 16 zeros if not `valid`.
+BL_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
+#if BL_PTX >= 80
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
+               "r"(valid ? 16 : 0)
+               : "memory");
+#elif defined(BL_SIM) && BL_ARCH >= 80
+  sim::bl_sim_copy_later(shared, global, valid ? 16 : 0, valid ? 0 : 16);
+#else
+  *static_cast<Pack<u32, 4>*>(shared) = valid ? *static_cast<const Pack<u32, 4>*>(global) : Pack<u32, 4>{};
+#endif
+}
+
+// Closes a group of this thread's copies.
+BL_INLINE void commit_copies() {
+#if BL_PTX >= 80
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#elif defined(BL_SIM)
+  sim::bl_sim_commit_copies();
+#endif
+}
+
+// Waits for all of this thread's groups but the newest GROUPS_LEFT.
+template <int GROUPS_LEFT>
+BL_INLINE void wait_for_copies() {
+#if BL_PTX >= 80
+  asm volatile("cp.async.wait_group %0;" ::"n"(GROUPS_LEFT) : "memory");
+#elif defined(BL_SIM)
+  sim::bl_sim_wait_for_copies(GROUPS_LEFT);
+#endif
+}
+
+// Returns the old value.
+BL_INLINE int atomic_add(int* counter, int amount) {
+#ifdef BL_SIM
+  return __atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST);
+#else
+  return atomicAdd(counter, amount);
+#endif
+}
+
+// Makes this thread's writes visible to other blocks before its later ones.
+BL_INLINE void fence_device() {
+#ifdef BL_SIM
+  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+#else
+  __threadfence();
+#endif
+}
+
+// ---- Warps
+
+// Blocks are one-dimensional, or their x is a multiple of WARP.
+BL_INLINE int lane_index() { return threadIdx.x % WARP; }
+
+#if !BL_PTX
+// Every lane's value, for the twins of warp-wide instructions.
+template <class T>
+struct Gathered {
+#ifdef BL_SIM
+  const sim::Offers& offers;
+
+  BL_INLINE Gathered(const T& mine) : offers(sim::bl_sim_exchange(&mine, sizeof mine)) {}
+  BL_INLINE T operator[](int lane) const { return *reinterpret_cast<const T*>(offers.of_lane[lane]); }
+#endif
+};
+#endif
+
+BL_INLINE void sync_warp() {
+#if BL_PTX
+  __syncwarp();
+#else
+  Gathered<int>(0);
+#endif
+}
+
+// The 32-bit `value` of another lane.
+template <class T>
+BL_INLINE T shuffle(T value, int from_lane) {
+#if BL_PTX
+  return __shfl_sync(~0u, value, from_lane);
+#else
+  return Gathered<T>(value)[from_lane & (WARP - 1)];
+#endif
+}
+
+template <class T>
+BL_INLINE T shuffle_xor(T value, int lane_mask) {
+#if BL_PTX
+  return __shfl_xor_sync(~0u, value, lane_mask);
+#else
+  return shuffle(value, lane_index() ^ lane_mask);
+#endif
+}
+
+// Bit n is lane n's `vote`.
+BL_INLINE u32 ballot(bool vote) {
+#if BL_PTX
+  return __ballot_sync(~0u, vote);
+#else
+  const Gathered<u32> votes(vote);
+  u32 mask = 0;
+  for (int lane = 0; lane < WARP; ++lane) mask |= votes[lane] << lane;
+  return mask;
+#endif
+}
+
+// ---- Integers
+
+BL_INLINE int count_bits(u32 word) {
+#if BL_PTX
+  return __popc(word);
+#else
+  return __builtin_popcount(word);
+#endif
+}
+
+// sum + the dot product of four signed bytes.
+BL_INLINE int dot4(u32 a, u32 b, int sum) {
+#if BL_PTX
+  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+#else
+  for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
+#endif
+  return sum;
+}
+
+// Nibble n of `selector` (0 to 7) picks byte n of the result from the eight bytes of low and high.
+BL_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+#if BL_PTX
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+#else
+  const u64 bytes = u64(high) << 32 | low;
+  for (int n = 0; n < 4; ++n) result |= u32(u8(bytes >> 8 * (selector >> 4 * n & 7))) << 8 * n;
+#endif
+  return result;
+}
+
+// ---- Floats
+
+BL_INLINE float fast_exp2(float x) {
+#if BL_PTX
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return __builtin_exp2f(x);
+#endif
+}
+
+BL_INLINE float fast_reciprocal(float x) {
+#if BL_PTX
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / x;
+#endif
+}
+
+BL_INLINE float fast_rsqrt(float x) {
+#if BL_PTX
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1 / __builtin_sqrtf(x);
+#endif
+}
+
+// Two floats, rounded to f16 or bf16, in one word.
+template <class Half>
+BL_INLINE u32 pack_pair(float low, float high) {
+#if BL_PTX >= 80
+  u32 pair;
+  if constexpr (is_same<Half, f16>) asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  if constexpr (is_same<Half, bf16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return from_float<Half>(low).bits | u32(from_float<Half>(high).bits) << 16;
+#endif
+}
+
+// Element 0 or 1 of such a word.
+template <class Half>
+BL_INLINE float unpack_pair(u32 pair, int which) {
+  return to_float(Half{u16(pair >> 16 * which)});
+}
+
+// ---- Tensor cores
+//
+// Matrices are spread over a warp in 8 x 8 pieces. Of each piece, lane 4r + c holds row r, columns 2c and 2c + 1.
+
+// sums (16 x 8) += a (16 x 16) times the transpose of b (8 x 16), in f16 or bf16.
+// a[0..3] are the pieces top left, bottom left, top right, bottom right; b[0..1] are left and right;
+// sums[0..1] is the top piece and sums[2..3] the bottom one.
+template <class Half = f16>
+BL_INLINE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#if BL_PTX >= 80
+#define BL_MMA(type)                                                                              \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                      \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (is_same<Half, f16>) BL_MMA("f16");
+  if constexpr (is_same<Half, bf16>) BL_MMA("bf16");
+#undef BL_MMA
+#elif BL_PTX
+  static_assert(is_same<Half, f16>, "sm_75 has no bf16");
+  for (int side = 0; side < 2; ++side)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[2 * side]), "r"(a[2 * side + 1]), "r"(b[side]));
+#else
+  struct Pieces {
+    float a[4][2], b[2][2];
+  } mine;
+  for (int which = 0; which < 2; ++which) {
+    for (int piece = 0; piece < 4; ++piece) mine.a[piece][which] = unpack_pair<Half>(a[piece], which);
+    for (int piece = 0; piece < 2; ++piece) mine.b[piece][which] = unpack_pair<Half>(b[piece], which);
+  }
+  const Gathered<Pieces> all(mine);
+  const int row = lane_index() / 4, column = lane_index() % 4 * 2;
+  for (int holder = 0; holder < 4; ++holder) {
+    const Pieces left = all[4 * row + holder];
+    for (int next = 0; next < 2; ++next) {
+      const Pieces right = all[4 * (column + next) + holder];
+      for (int bottom = 0; bottom < 2; ++bottom)
+        for (int k = 0; k < 4; ++k) sums[2 * bottom + next] += left.a[k / 2 * 2 + bottom][k % 2] * right.b[k / 2][k % 2];
+    }
+  }
+#endif
+}
+
+// Loads four pieces of 16-bit elements from shared memory, each transposed if asked.
+// Lane 8p + r gives the 16-byte aligned address of row r of piece p.
+template <bool TRANSPOSED = false>
+BL_INLINE void load_pieces(u32 (&pieces)[4], const void* row) {
+#if BL_PTX
+#define BL_LDMATRIX(modifier)                                                           \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(pieces[0]), "=r"(pieces[1]), "=r"(pieces[2]), "=r"(pieces[3])     \
+               : "r"(shared_address(row))                                               \
+               : "memory")
+  if constexpr (TRANSPOSED) BL_LDMATRIX(".trans");
+  if constexpr (!TRANSPOSED) BL_LDMATRIX("");
+#undef BL_LDMATRIX
+#else
+  const Gathered<Pack<u16, 8>> rows(*static_cast<const Pack<u16, 8>*>(row));
+  const int r = lane_index() / 4, c = lane_index() % 4 * 2;
+  for (int p = 0; p < 4; ++p)
+    pieces[p] = TRANSPOSED ? rows[8 * p + c][r] | u32(rows[8 * p + c + 1][r]) << 16
+                           : rows[8 * p + r][c] | u32(rows[8 * p + r][c + 1]) << 16;
+#endif
+}
+
+}  // namespace bitlane

@@ -1,0 +1,36 @@
+// The CUDA language on the host. It is included ahead of a kernel's source when that is built for gpu-sim.
+#pragma once
+
+#include "gpu/sim/fibers.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(...)
+#define __grid_constant__
+// One host thread runs one block at a time.
+#define __shared__ static thread_local
+
+#define threadIdx (bitlane::sim::bl_sim_current().thread)
+#define blockIdx (bitlane::sim::bl_sim_current().block)
+#define blockDim (bitlane::sim::bl_sim_current().block_size)
+#define gridDim (bitlane::sim::bl_sim_current().grid_size)
+#define __syncthreads bitlane::sim::bl_sim_sync_block
+
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define rintf __builtin_rintf
+#define sqrtf __builtin_sqrtf
+#define expf __builtin_expf
+#define log1pf __builtin_log1pf
+#define sincosf __builtin_sincosf
+
+// Exports one instance of a kernel to the executor, whose tasks are its blocks.
+#define BL_SIM_ENTRY(...)                                                                 \
+  BL_EXPORT void bl_kernel(const bitlane::Task& task, const bitlane::u64* words) {        \
+    bitlane::sim::bl_sim_run_block(task, words, [](const bitlane::u64* arguments) {       \
+      bitlane::call(__VA_ARGS__, arguments);                                              \
+    });                                                                                   \
+  }
