@@ -18,7 +18,7 @@ from safetensors import SafetensorError, safe_open
 
 from bitlane.cache import replacing
 from bitlane.errors import BitlaneError
-from bitlane.files.convert_vocabulary import add_vocabulary
+from bitlane.files.convert_vocabulary import add_special_tokens, add_vocabulary
 from bitlane.files.gguf_file import local_path
 from bitlane.files.repository import REPOSITORY_ID, Repository, open_repository
 from bitlane.progress import track
@@ -109,6 +109,8 @@ def _write(folder: Path, out: Path, type: str) -> None:
         _add_metadata(writer, config, type)
         with _reading(folder / "tokenizer.json"):
             add_vocabulary(writer, folder, config.vocabulary)
+        with _reading(folder / "tokenizer_config.json"):
+            add_special_tokens(writer, folder, config.vocabulary)
         for weight in weights:
             stored_as = _stored_type(weight, type)
             size = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, stored_as))

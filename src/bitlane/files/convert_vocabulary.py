@@ -21,6 +21,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     if model["type"] != "BPE":
         raise BitlaneError(f"cannot convert a {model['type']} tokenizer, only BPE; use a GGUF file instead")
     sentencepiece = bool(model.get("byte_fallback"))
+    merges = [merge if isinstance(merge, str) else " ".join(merge) for merge in model["merges"]]
 
     entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
     if sentencepiece:
@@ -42,21 +43,26 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
     if sentencepiece:
         writer.add_tokenizer_model("llama")
-        writer.add_token_scores(_scores(tokens, model["merges"]))
+        writer.add_token_scores(_scores(tokens, merges))
         writer.add_add_space_prefix(_prepends_space(tokenizer))
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
-    special = gguf.SpecialVocab(folder, load_merges=not sentencepiece, n_vocab=size)
+        writer.add_token_merges(merges)
+
+
+def add_special_tokens(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
+    """Add the roles of tokens, such as BOS and EOS, and the chat template."""
+    special = gguf.SpecialVocab(folder, n_vocab=size)
     special.add_special_token.setdefault("bos", False)
     special.add_to_gguf(writer, quiet=True)
 
 
-def _scores(tokens: tuple[str, ...], merges: list[str] | list[list[str]]) -> list[float]:
+def _scores(tokens: tuple[str, ...], merges: list[str]) -> list[float]:
     """SentencePiece builds the best-scoring token first, so the earlier its merge, the higher its score."""
     ranks: dict[str, int] = {}
     for merge in merges:
-        ranks.setdefault("".join(merge.split(" ") if isinstance(merge, str) else merge), len(ranks))
+        ranks.setdefault(merge.replace(" ", ""), len(ranks))
     return [-float(ranks.get(token, len(ranks))) for token in tokens]
 
 

@@ -112,15 +112,15 @@ def _map(path: Path) -> mmap.mmap:
 def _join_shards(given: GgufFile, count: object) -> GgufFile:
     paths = _find_shards(given.path, count)
     shards = [given if path == given.path else _read_one(path) for path in paths]
-    stored = {name: tensor for shard in shards for name, tensor in shard.stored.items()}
     for index, shard in enumerate(shards):
-        says = shard.metadata.get
-        if (says("split.no"), says("split.count")) != (index, count):
+        if (shard.metadata.get("split.no"), shard.metadata.get("split.count")) != (index, count):
             raise BitlaneError(f"{shard.path} is not shard {index + 1} of {count}; download it again")
-        if says("split.tensors.count", len(stored)) != len(stored):
+    stored = {name: tensor for shard in shards for name, tensor in shard.stored.items()}
+    for shard in shards:
+        if (declared := shard.metadata.get("split.tensors.count", len(stored))) != len(stored):
             raise BitlaneError(
                 f"the shards of {paths[0]} do not belong together: they hold {len(stored)} tensors, "
-                f"not {says('split.tensors.count')!r:.20}; download them all again"
+                f"not {declared!r:.20}; download them all again"
             )
     return GgufFile(paths[0], shards[0].metadata, stored)
 

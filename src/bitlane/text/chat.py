@@ -14,12 +14,14 @@ from bitlane.errors import BitlaneError
 from bitlane.text.tokenizer import THINKING_TAGS, Tokenizer
 
 TEMPLATE_KEY = "tokenizer.chat_template"
+THINKING_SWITCH = "enable_thinking"
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
+        self._always_thinks = THINKING_TAGS[0] in source and THINKING_SWITCH not in source
         try:
             self._template = _sandbox().from_string(source)
         except Exception as error:
@@ -55,15 +57,15 @@ class ChatTemplate:
                 add_generation_prompt=True,
                 bos_token=tokenizer.spelling(tokenizer.bos_id),
                 eos_token=tokenizer.spelling(tokenizer.eos_id),
-                **({} if thinking is None else {"enable_thinking": thinking}),
+                **({} if thinking is None else {THINKING_SWITCH: thinking}),
             )
         except BitlaneError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise _unusable(error) from error
-        opening, closing = THINKING_TAGS
-        if thinking is False and prompt.rstrip().endswith(opening):  # the template has no switch
-            return f"{prompt.rstrip()}\n\n{closing}\n\n"
+        if thinking is False and self._always_thinks:  # hand the model a thought that is already over
+            opening, closing = THINKING_TAGS
+            return prompt.removesuffix(f"{opening}\n").removesuffix(opening) + f"{opening}\n\n{closing}\n\n"
         return prompt
 
     def _escape(self, value: Any) -> Any:
