@@ -19,7 +19,7 @@ install(TARGETS _executor DESTINATION bitlane)
 
 # The threads and barriers under gpu-sim, whose kernels are compiled at run time.
 add_library(gpu_sim SHARED ${KERNELS}/gpu/sim/fibers.cpp ${KERNELS}/gpu/sim/gemm.cpp)
-target_compile_options(gpu_sim PRIVATE -Wall -fno-stack-protector)
+target_compile_options(gpu_sim PRIVATE -Wall)
 install(TARGETS gpu_sim DESTINATION bitlane)
 
 # One library an instruction set, all from the same source. Only the one in use is ever loaded, so no instruction

@@ -3,3 +3,12 @@
 
 class BitlaneError(Exception):
     """The base of every error that Bitlane raises. Its message is one line: the cause, then the remedy."""
+
+
+class OutOfMemory(BitlaneError):
+    def __init__(self, device: str, needed: int, free: int, remedy: str = "free some memory there") -> None:
+        super().__init__(device, needed, free, remedy)
+
+    def __str__(self) -> str:
+        device, needed, free, remedy = self.args
+        return f"out of memory on {device}: {needed:,} bytes are needed and {free:,} are free; {remedy}"

@@ -12,9 +12,7 @@ from bitlane.files.gguf_file import read_gguf
 from bitlane.text.chat import ChatTemplate
 from bitlane.text.tokenizer import Tokenizer
 
-spec = importlib.util.spec_from_file_location(
-    "synth_gguf", Path(__file__).parents[2] / "benchmarks" / "synth_gguf.py"
-)
+spec = importlib.util.spec_from_file_location("synth_gguf", Path(__file__).parents[2] / "benchmarks" / "synth_gguf.py")
 synth = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(synth)
 
@@ -23,9 +21,7 @@ spec.loader.exec_module(synth)
 def small(monkeypatch):
     monkeypatch.setattr(synth, "POOL_BLOCKS", 1031)
     for name, preset in list(synth.PRESETS.items()):
-        shrunk = replace(
-            preset, embd=512, vocab=400, ff=256, heads=2, kv_heads=1, experts=min(preset.experts, 8)
-        )
+        shrunk = replace(preset, embd=512, vocab=400, ff=256, heads=2, kv_heads=1, experts=min(preset.experts, 8))
         monkeypatch.setitem(synth.PRESETS, f"small-{name}", shrunk)
 
 

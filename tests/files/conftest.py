@@ -72,9 +72,7 @@ class Checkpoint:
                 "chat_template": "{{ messages }}",
             },
         }
-        files = (
-            [f"model-{index}.safetensors" for index in range(shards)] if shards > 1 else ["model.safetensors"]
-        )
+        files = [f"model-{index}.safetensors" for index in range(shards)] if shards > 1 else ["model.safetensors"]
         homes = {name: files[index % shards] for index, name in enumerate(self.tensors)}
         for file in files:
             save_file(

@@ -28,9 +28,7 @@ def test_writers_at_once_do_not_mix(tmp_path):
     assert [file.read_text() for file in path.parent.iterdir()] == ["slow"]
 
 
-@pytest.mark.parametrize(
-    ("terminal", "patience", "shown"), [(True, -1, True), (True, 60, False), (False, -1, False)]
-)
+@pytest.mark.parametrize(("terminal", "patience", "shown"), [(True, -1, True), (True, 60, False), (False, -1, False)])
 def test_a_bar_needs_a_terminal_and_long_work(monkeypatch, capsys, terminal, patience, shown):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)

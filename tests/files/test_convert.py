@@ -125,9 +125,7 @@ def test_checkpoints_that_cannot_be_converted(checkpoint, out, spoil, cause):
     assert not list(out.parent.iterdir())
 
 
-@pytest.mark.parametrize(
-    "name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"]
-)
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"])
 def test_a_truncated_file_is_named(checkpoint, out, name):
     path = checkpoint.save() / name
     path.write_bytes(path.read_bytes()[:-9])

@@ -29,9 +29,7 @@ def byte_level():
             "bos_token_id": len(ordinary),
             "eos_token_id": len(ordinary) + CONTROL.index("<|endoftext|>"),
         }
-        return {
-            f"tokenizer.ggml.{key}": value for key, value in (defaults | keys).items() if value is not None
-        }
+        return {f"tokenizer.ggml.{key}": value for key, value in (defaults | keys).items() if value is not None}
 
     return make
 

@@ -20,9 +20,7 @@ def user(content):
 def test_gives_the_ids_of_the_whole_prompt(tokenizer):
     # The template's line break merges with the one that starts the message.
     messages = [*user("\nHi the é"), {"role": "assistant", "content": "<think>Hm</think>Yes"}]
-    prompt = (
-        "<|im_start|>user\n\nHi the é<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n<|im_start|>assistant"
-    )
+    prompt = "<|im_start|>user\n\nHi the é<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n<|im_start|>assistant"
     assert ChatTemplate(CHATML, tokenizer).encode(messages) == tokenizer.encode(prompt)
 
 

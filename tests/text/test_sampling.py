@@ -39,9 +39,7 @@ def test_draws_follow_the_distribution(options, weights):
     np.testing.assert_array_equal(shares > 0, np.array(weights) > 0)
 
 
-@pytest.mark.parametrize(
-    ("top_k", "top_p", "min_p"), list(itertools.product([0, 1, 40], [0.9, 1], [0, 0.05]))
-)
+@pytest.mark.parametrize(("top_k", "top_p", "min_p"), list(itertools.product([0, 1, 40], [0.9, 1], [0, 0.05])))
 def test_both_ways_to_choose_agree(top_k, top_p, min_p):
     few, every = (sampler(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p, seed=7) for _ in range(2))
     for logits in np.random.default_rng(0).normal(0, 2, (50, 500)).round(1).astype(np.float32):  # with ties

@@ -39,17 +39,12 @@ def sentencepiece(**keys):
     metadata = {
         "model": "llama",
         "tokens": ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *scores],
-        "token_type": [TokenType.UNKNOWN]
-        + [TokenType.CONTROL] * 2
-        + [TokenType.BYTE] * 256
-        + [1] * len(scores),
+        "token_type": [TokenType.UNKNOWN] + [TokenType.CONTROL] * 2 + [TokenType.BYTE] * 256 + [1] * len(scores),
         "scores": [0.0] * 259 + list(scores.values()),
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return Tokenizer.from_metadata(
-        {f"tokenizer.ggml.{key}": value for key, value in (metadata | keys).items()}
-    )
+    return Tokenizer.from_metadata({f"tokenizer.ggml.{key}": value for key, value in (metadata | keys).items()})
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen35", "lfm2", "mamba"])

@@ -59,9 +59,7 @@ class Weight:
     rotated_heads: int = 0
 
 
-def convert(
-    hub_id_or_folder: str | os.PathLike[str], out: str | os.PathLike[str], type: str = "Q8_0"
-) -> None:
+def convert(hub_id_or_folder: str | os.PathLike[str], out: str | os.PathLike[str], type: str = "Q8_0") -> None:
     """Write the checkpoint as the GGUF file `out`, which appears whole or not at all."""
     if type.upper() not in FILE_TYPES:
         raise BitlaneError(f"cannot convert to {type!r}; choose one of {', '.join(FILE_TYPES)}")
@@ -91,11 +89,7 @@ def _find_checkpoint(hub_id_or_folder: str | os.PathLike[str]) -> Path:
     folder = local_path(hub_id_or_folder)
     if folder.is_dir():
         return folder
-    if (
-        isinstance(hub_id_or_folder, str)
-        and REPOSITORY_ID.fullmatch(hub_id_or_folder)
-        and not folder.exists()
-    ):
+    if isinstance(hub_id_or_folder, str) and REPOSITORY_ID.fullmatch(hub_id_or_folder) and not folder.exists():
         return fetch_checkpoint(open_repository(hub_id_or_folder))
     raise BitlaneError(f"{folder} is not a folder; give the one that holds config.json, or owner/repo")
 
@@ -207,9 +201,7 @@ def _weights(config: Config) -> Iterator[Weight]:
             ("ffn_up", "mlp.up_proj", (hidden, width), 0),
             ("ffn_down", "mlp.down_proj", (width, hidden), 0),
         ):
-            yield Weight(
-                f"blk.{layer}.{name}.weight", f"model.layers.{layer}.{source}.weight", shape, rotated_heads
-            )
+            yield Weight(f"blk.{layer}.{name}.weight", f"model.layers.{layer}.{source}.weight", shape, rotated_heads)
     yield Weight("output_norm.weight", "model.norm.weight", (width,))
     if not config.tied:
         yield Weight("output.weight", "lm_head.weight", (config.vocabulary, width))
@@ -278,7 +270,5 @@ def _reading(path: Path) -> Iterator[Path]:
         ArithmeticError,
         SafetensorError,
     ) as error:
-        cause = (
-            f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
-        )
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
         raise BitlaneError(f"cannot read {path}: {cause}; download the checkpoint again") from error

@@ -25,19 +25,13 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
 
     entries = {id: (token, TokenType.NORMAL) for token, id in model["vocab"].items()}
     if sentencepiece:
-        entries |= {
-            id: (token, TokenType.BYTE)
-            for token, id in model["vocab"].items()
-            if _BYTE_TOKEN.fullmatch(token)
-        }
+        entries |= {id: (token, TokenType.BYTE) for token, id in model["vocab"].items() if _BYTE_TOKEN.fullmatch(token)}
     for added in tokenizer.get("added_tokens", ()):
         entries[added["id"]] = (
             added["content"],
             TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED,
         )
-    tokens, types = zip(
-        *(entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)), strict=True
-    )
+    tokens, types = zip(*(entries.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(size)), strict=True)
     writer.add_token_list(tokens)
     writer.add_token_types(types)
 
@@ -72,12 +66,8 @@ def _steps(tokenizer: dict[str, Any], stage: str, sequence_key: str) -> list[dic
 
 
 def _prepends_space(tokenizer: dict[str, Any]) -> bool:
-    steps = _steps(tokenizer, "normalizer", "normalizers") + _steps(
-        tokenizer, "pre_tokenizer", "pretokenizers"
-    )
-    return any(
-        step["type"] in ("Prepend", "Metaspace") and step.get("prepend_scheme") != "never" for step in steps
-    )
+    steps = _steps(tokenizer, "normalizer", "normalizers") + _steps(tokenizer, "pre_tokenizer", "pretokenizers")
+    return any(step["type"] in ("Prepend", "Metaspace") and step.get("prepend_scheme") != "never" for step in steps)
 
 
 def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
@@ -97,6 +87,4 @@ def _pre_tokenizer_name(tokenizer: dict[str, Any]) -> str:
     for name, known in PRE_TOKENIZERS.items():
         if (known.patterns, known.whole_words) == wanted:
             return name
-    raise BitlaneError(
-        f"cannot convert the unknown pre-tokenizer {json.dumps(steps)}; use a GGUF file instead"
-    )
+    raise BitlaneError(f"cannot convert the unknown pre-tokenizer {json.dumps(steps)}; use a GGUF file instead")

@@ -136,7 +136,5 @@ def _find_shards(path: Path, count: object) -> list[Path]:
         )
     paths = max(candidates, key=lambda paths: sum(map(Path.exists, paths)))
     if missing := [shard for shard in paths if not shard.exists()]:
-        raise BitlaneError(
-            f"the shard {missing[0]} is missing; download all {count} shards into the same folder"
-        )
+        raise BitlaneError(f"the shard {missing[0]} is missing; download all {count} shards into the same folder")
     return paths

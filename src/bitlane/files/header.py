@@ -107,9 +107,7 @@ class _Parser:
             for openings, what in _LOOKALIKES.items():
                 if opening.startswith(openings):
                     raise BitlaneError(f"{self.path} is {what}")
-            raise BitlaneError(
-                f"{self.path} is not a GGUF file; give a .gguf, or make one with `bitlane convert`"
-            )
+            raise BitlaneError(f"{self.path} is not a GGUF file; give a .gguf, or make one with `bitlane convert`")
         self.take(len(MAGIC))
 
     def check_version(self) -> None:
@@ -143,8 +141,7 @@ class _Parser:
         (type_id,), (offset,) = self.numbers("I"), self.numbers("Q")
         if type_id not in GGML_QUANT_SIZES:
             raise BitlaneError(
-                f"{self.path} stores {name!r} in the unknown type {type_id}; "
-                "get another quantization of this model"
+                f"{self.path} stores {name!r} in the unknown type {type_id}; get another quantization of this model"
             )
         stored_as = GGMLQuantizationType(type_id)
         block_weights, block_bytes = GGML_QUANT_SIZES[stored_as]

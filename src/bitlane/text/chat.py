@@ -31,17 +31,13 @@ class ChatTemplate:
     def from_metadata(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> Self:
         source = metadata.get(TEMPLATE_KEY)
         if not source or not isinstance(source, str):
-            raise BitlaneError(
-                "the model has no chat template; give it a plain prompt, or use an instruct model"
-            )
+            raise BitlaneError("the model has no chat template; give it a plain prompt, or use an instruct model")
         return cls(source, tokenizer)
 
     def encode(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None) -> list[int]:
         """The prompt that asks for the assistant's next turn. `thinking=None` leaves that to the template."""
         if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-            raise BitlaneError(
-                'messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}]'
-            )
+            raise BitlaneError('messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}]')
         if thinking is not None and not isinstance(thinking, bool):
             raise BitlaneError(f"thinking is {thinking!r}; give True, False or None")
         escaped = [self._escape(_checked(message, index)) for index, message in enumerate(messages)]
@@ -82,9 +78,7 @@ class ChatTemplate:
 def _checked(message: object, index: int) -> dict[str, Any]:
     """The message with its content as one string."""
     if not isinstance(message, Mapping):
-        raise BitlaneError(
-            f'messages[{index}] is a {type(message).__name__}; give a dict with "role" and "content"'
-        )
+        raise BitlaneError(f'messages[{index}] is a {type(message).__name__}; give a dict with "role" and "content"')
     role, content = message.get("role"), message.get("content")
     if role not in ROLES:
         raise BitlaneError(f"messages[{index}] has the role {role!r}; give one of {', '.join(ROLES)}")
@@ -92,9 +86,7 @@ def _checked(message: object, index: int) -> dict[str, Any]:
         content = ""
     parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise BitlaneError(
-            f'the "content" of messages[{index}] is not text; give a str, or a list of text parts'
-        )
+        raise BitlaneError(f'the "content" of messages[{index}] is not text; give a str, or a list of text parts')
     return {**message, "content": "".join(part["text"] for part in parts)}
 
 
@@ -113,21 +105,15 @@ def _sandbox() -> ImmutableSandboxedEnvironment:
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False} | options
-    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     sandbox.globals["raise_exception"] = _refuse
     return sandbox
 
 
 def _refuse(reason: object) -> NoReturn:
-    raise BitlaneError(
-        f"the model's chat template refuses these messages: {str(reason)!r}; change them to suit"
-    )
+    raise BitlaneError(f"the model's chat template refuses these messages: {str(reason)!r}; change them to suit")
 
 
 def _unusable(error: Exception) -> BitlaneError:
-    return BitlaneError(
-        f"the model's chat template fails: {str(error)!r}; give a plain prompt, or get a newer file"
-    )
+    return BitlaneError(f"the model's chat template fails: {str(error)!r}; give a plain prompt, or get a newer file")

@@ -67,12 +67,7 @@ class Sampler:
 
 
 def _number(name: str, value: object, most: float = math.inf) -> float:
-    if (
-        isinstance(value, Real)
-        and not isinstance(value, bool)
-        and math.isfinite(value)
-        and 0 <= float(value) <= most
-    ):
+    if isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value) and 0 <= float(value) <= most:
         return float(value)
     wanted = "a finite number, 0 or more" if most == math.inf else f"a number from 0 to {most}"
     raise BitlaneError(f"{name} is {value!r}; give {wanted}")
@@ -85,6 +80,4 @@ def _whole_number(name: str, value: object) -> int:
 
 
 def _not_finite() -> BitlaneError:
-    return BitlaneError(
-        "the model's logits are NaN or infinite; its weights may be damaged, so download it again"
-    )
+    return BitlaneError("the model's logits are NaN or infinite; its weights may be damaged, so download it again")

@@ -98,9 +98,7 @@ def require_text(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
-        raise BitlaneError(
-            f"the text is not valid Unicode at character {error.start + 1}; give it as UTF-8"
-        ) from error
+        raise BitlaneError(f"the text is not valid Unicode at character {error.start + 1}; give it as UTF-8") from error
     return text
 
 

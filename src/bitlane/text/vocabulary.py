@@ -107,9 +107,7 @@ def damaged(cause: str) -> BitlaneError:
     return BitlaneError(f"the model's vocabulary is damaged: {cause}; download or convert the file again")
 
 
-def _array(
-    metadata: Mapping[str, Any], name: str, kind: type | tuple[type, ...], length: int = 0
-) -> list[Any]:
+def _array(metadata: Mapping[str, Any], name: str, kind: type | tuple[type, ...], length: int = 0) -> list[Any]:
     key = f"tokenizer.ggml.{name}"
     values = metadata.get(key)
     # A GGUF array has one type, so its first item speaks for all.

@@ -55,7 +55,7 @@ BL_INLINE void call(void (*kernel)(Parameters...), const u64* words) {
 #define BL_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Exports `void function(Task, ...)` under the name that plans use.
-#define BL_ENTRY(name, ...)                                                 \
+#define BL_ENTRY(name, ...)                                                        \
   BL_EXPORT void bl_##name(const bitlane::Task& task, const bitlane::u64* words) { \
-    bitlane::call(__VA_ARGS__, task, words);                                \
+    bitlane::call(__VA_ARGS__, task, words);                                       \
   }

@@ -52,7 +52,7 @@ BL_INLINE Floats load(const bf16* from) {
 #elif defined(BL_AVX2)
   return Floats(Words(_mm256_cvtepu16_epi32(load_as<__m128i>(from))) << 16);
 #else
-  return Floats(__builtin_convertvector(load_as<Vector<u16, LANES>>(from), Words) << 16);
+  return Floats(__builtin_convertvector(load_as<Vector<u16, LANES> >(from), Words) << 16);
 #endif
 }
 

@@ -67,8 +67,8 @@ std::vector<std::string> instruction_sets() {
 #if defined(__x86_64__)
 #define HAS(feature) __builtin_cpu_supports(feature)
   const bool avx2 = HAS("avx2") && HAS("fma") && HAS("f16c") && HAS("bmi2");
-  const bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") &&
-                      HAS("avx512vnni") && HAS("avx512vbmi") && HAS("avx512vbmi2") && HAS("gfni");
+  const bool avx512 = HAS("avx512f") && HAS("avx512bw") && HAS("avx512dq") && HAS("avx512vl") && HAS("avx512vnni") &&
+                      HAS("avx512vbmi") && HAS("avx512vbmi2") && HAS("gfni");
   if (avx2 && avx512) names.push_back("avx512");
   if (avx2) names.push_back("avx2");
 #endif

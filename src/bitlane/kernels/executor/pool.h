@@ -24,7 +24,8 @@ struct Launch {
 
   void run(i64 index) const {
     constexpr size_t PAGE = 4096;
-    thread_local const std::unique_ptr<void, void (*)(void*)> scratch(std::aligned_alloc(PAGE, SCRATCH_BYTES), std::free);
+    thread_local const std::unique_ptr<void, void (*)(void*)> scratch(std::aligned_alloc(PAGE, SCRATCH_BYTES),
+                                                                      std::free);
     entry(Task{index, tasks, scratch.get()}, words);
   }
 };

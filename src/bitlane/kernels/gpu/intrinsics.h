@@ -286,10 +286,10 @@ BL_INLINE float unpack_pair(u32 pair, int which) {
 template <class Half = f16>
 BL_INLINE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
 #if BL_PTX >= 80
-#define BL_MMA(type)                                                                              \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                                      \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                      \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                \
+#define BL_MMA(type)                                                         \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])           \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (is_same<Half, f16>) BL_MMA("f16");
   if constexpr (is_same<Half, bf16>) BL_MMA("bf16");
@@ -315,7 +315,8 @@ BL_INLINE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2
     for (int next = 0; next < 2; ++next) {
       const Pieces right = all[4 * (column + next) + holder];
       for (int bottom = 0; bottom < 2; ++bottom)
-        for (int k = 0; k < 4; ++k) sums[2 * bottom + next] += left.a[k / 2 * 2 + bottom][k % 2] * right.b[k / 2][k % 2];
+        for (int k = 0; k < 4; ++k)
+          sums[2 * bottom + next] += left.a[k / 2 * 2 + bottom][k % 2] * right.b[k / 2][k % 2];
     }
   }
 #endif
@@ -326,16 +327,16 @@ BL_INLINE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2
 template <bool TRANSPOSED = false>
 BL_INLINE void load_pieces(u32 (&pieces)[4], const void* row) {
 #if BL_PTX
-#define BL_LDMATRIX(modifier)                                                           \
+#define BL_LDMATRIX(modifier)                                                                 \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" modifier ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(pieces[0]), "=r"(pieces[1]), "=r"(pieces[2]), "=r"(pieces[3])     \
-               : "r"(shared_address(row))                                               \
+               : "=r"(pieces[0]), "=r"(pieces[1]), "=r"(pieces[2]), "=r"(pieces[3])           \
+               : "r"(shared_address(row))                                                     \
                : "memory")
   if constexpr (TRANSPOSED) BL_LDMATRIX(".trans");
   if constexpr (!TRANSPOSED) BL_LDMATRIX("");
 #undef BL_LDMATRIX
 #else
-  const Gathered<Pack<u16, 8>> rows(*static_cast<const Pack<u16, 8>*>(row));
+  const Gathered<Pack<u16, 8> > rows(*static_cast<const Pack<u16, 8>*>(row));
   const int r = lane_index() / 4, c = lane_index() % 4 * 2;
   for (int p = 0; p < 4; ++p)
     pieces[p] = TRANSPOSED ? rows[8 * p + c][r] | u32(rows[8 * p + c + 1][r]) << 16

@@ -28,9 +28,8 @@
 #define sincosf __builtin_sincosf
 
 // Exports one instance of a kernel to the executor, whose tasks are its blocks.
-#define BL_SIM_ENTRY(...)                                                                 \
-  BL_EXPORT void bl_kernel(const bitlane::Task& task, const bitlane::u64* words) {        \
-    bitlane::sim::bl_sim_run_block(task, words, [](const bitlane::u64* arguments) {       \
-      bitlane::call(__VA_ARGS__, arguments);                                              \
-    });                                                                                   \
+#define BL_SIM_ENTRY(...)                                                                                         \
+  BL_EXPORT void bl_kernel(const bitlane::Task& task, const bitlane::u64* words) {                                \
+    bitlane::sim::bl_sim_run_block(task, words,                                                                   \
+                                   [](const bitlane::u64* arguments) { bitlane::call(__VA_ARGS__, arguments); }); \
   }

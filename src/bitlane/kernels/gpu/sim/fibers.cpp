@@ -2,8 +2,10 @@
 //
 // Each GPU thread is a fiber that runs until it must wait. A warp runs on as far as it can before the next one
 // starts, which is the order most likely to expose a missing __syncthreads. Races between blocks do not show.
+#undef _FORTIFY_SOURCE  // its longjmp refuses to change stacks
 #include "gpu/sim/fibers.h"
 
+#include <setjmp.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
@@ -36,7 +38,7 @@ struct PendingCopy {
 };
 
 struct Fiber {
-  void* registers[5];  // for __builtin_setjmp, which unlike swapcontext makes no system call
+  jmp_buf registers;  // _longjmp makes no system call, as swapcontext does
   Dim3 index;
   bool finished;
   const Barrier* barrier;
@@ -60,7 +62,7 @@ struct Block {
   Barrier barrier;
   Fiber scheduler, fibers[MAX_THREADS];
   Warp warps[MAX_THREADS / WARP];
-  char* const stacks = static_cast<char*>(mmap(nullptr, MAX_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+  char* const stacks = static_cast<char*>(mmap(nullptr, MAX_THREADS* STACK_BYTES, PROT_READ | PROT_WRITE,
                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
 
   ~Block() { munmap(stacks, MAX_THREADS * STACK_BYTES); }
@@ -74,10 +76,8 @@ thread_local Block* this_block;
   std::abort();
 }
 
-[[gnu::noinline, noreturn]] void resume(Fiber& fiber) { __builtin_longjmp(fiber.registers, 1); }
-
 [[gnu::noinline]] void switch_fibers(Fiber& from, Fiber& to) {
-  if (!__builtin_setjmp(from.registers)) resume(to);
+  if (!_setjmp(from.registers)) _longjmp(to.registers, 1);
 }
 
 Fiber& select(Block& block, int thread) {
@@ -134,7 +134,7 @@ void fiber_main() {
   // Staggered, or the tops of all stacks would share a few cache sets.
   context.uc_stack = {block.stacks + block.created * STACK_BYTES, 0, STACK_BYTES - block.created % 64 * 320};
   makecontext(&context, fiber_main, 0);
-  if (!__builtin_setjmp(block.scheduler.registers)) setcontext(&context);
+  if (!_setjmp(block.scheduler.registers)) setcontext(&context);
 }
 
 Dim3 unflatten(i64 index, const i64 (&size)[3]) {
@@ -157,7 +157,8 @@ void bl_sim_run_block(const Task& task, const u64* words, void (*thread)(const u
 
   block.thread = thread;
   block.arguments = words;
-  block.current = {{}, unflatten(task.index, geometry.grid), narrow(geometry.block), narrow(geometry.grid), 0, task.scratch};
+  block.current = {{},          unflatten(task.index, geometry.grid), narrow(geometry.block), narrow(geometry.grid), 0,
+                   task.scratch};
   std::memset(task.scratch, POISON, geometry.shared_bytes);
   block.barrier = {block.threads, 0, 0};
   for (int index = 0; index < block.threads; ++index) {

@@ -13,7 +13,9 @@ struct Matrix {
   }
 
   float get(i64 row, i64 column) const {
-    return type == 0 ? at<f32>(row, column) : type == 1 ? to_float(at<f16>(row, column)) : to_float(at<bf16>(row, column));
+    return type == 0   ? at<f32>(row, column)
+           : type == 1 ? to_float(at<f16>(row, column))
+                       : to_float(at<bf16>(row, column));
   }
 
   void set(i64 row, i64 column, float value) const {

@@ -1,0 +1,3 @@
+from bitlane.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""The `cpu` device: native kernels on the executor's threads."""

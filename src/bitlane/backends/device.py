@@ -1,0 +1,123 @@
+"""What every backend provides: memory, a list of kernels, and a way to run their steps."""
+
+import ctypes
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import psutil
+
+from bitlane._executor import address_of
+from bitlane.backends.kernel import Kernel
+from bitlane.backends.steps import Executable, Locate, Location, Step
+from bitlane.errors import OutOfMemory
+from bitlane.ops import Operand
+from bitlane.quants import BlockFormat, Packed
+from bitlane.tensor import ALIGNMENT, Array, Buffer, DType, Role, Shape, Tensor
+
+
+class Device(ABC):
+    """The methods here suit memory in this process; a device with its own overrides them."""
+
+    name: str
+    description: str
+    kernels: Sequence[Kernel[Any, Any]]  # the first whose gate accepts a node gets it
+    is_gpu = False
+    shares_host_memory = True
+
+    def __init__(self) -> None:
+        self._constants: dict[Hashable, Tensor] = {}
+
+    @abstractmethod
+    def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
+        """`replayed` promises many runs at fixed addresses on the device's own stream."""
+
+    @abstractmethod
+    def pack(self, format: BlockFormat, blocks: Array) -> Packed:
+        """From dense GGUF blocks, uint8 (rows, bytes) or (experts, rows, bytes), to this device's layout."""
+
+    @abstractmethod
+    def unpack(self, weight: Packed) -> Array:
+        """The bytes that `pack` was given."""
+
+    @abstractmethod
+    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
+        """A step that only reads `source`, whole mebibytes, and the partial sums of its 32-bit words."""
+
+    def free_memory(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def allocate(self, nbytes: int, role: Role) -> Buffer:
+        """Zeroed memory, which is freed with its buffer."""
+        try:
+            owner = _host_memory(nbytes)
+        except (MemoryError, OSError):
+            raise OutOfMemory(self.name, nbytes, self.free_memory()) from None
+        address = address_of(owner)
+        return Buffer(nbytes, role, self.name, address + -address % ALIGNMENT, owner)
+
+    def write(self, address: int, source: Array) -> None:
+        """Copy a dense array in, after the work that was started before."""
+        ctypes.memmove(address, address_of(source), source.nbytes)
+
+    def read(self, address: int, out: Array) -> None:
+        """Fill a dense array, once the work that was started before is done."""
+        ctypes.memmove(address_of(out), address, out.nbytes)
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for the work on the device's own stream."""
+
+    def zeros(self, shape: Shape, dtype: DType, role: Role) -> Tensor:
+        tensor = Tensor.empty(shape, dtype)
+        return replace(tensor, buffer=self.allocate(tensor.nbytes, role))
+
+    def upload(self, array: Array, role: Role = Role.WEIGHT) -> Tensor:
+        tensor = self.zeros(array.shape, array.dtype, role)
+        self.write(tensor.buffer.address, np.ascontiguousarray(array))
+        return tensor
+
+    def download(self, tensor: Tensor) -> Array:
+        low, high = tensor.span
+        raw = np.empty(high - low, np.uint8)
+        self.read(tensor.buffer.address + low, raw)
+        return np.ndarray(tensor.shape, tensor.dtype, raw, tensor.offset - low, tensor.strides)
+
+    def load_weight(self, kind: BlockFormat | DType, blocks: Array) -> Operand:
+        """From uint8 (..., bytes a row), as a GGUF file holds them."""
+        blocks = np.ascontiguousarray(blocks)
+        return self.pack(kind, blocks) if isinstance(kind, BlockFormat) else self.upload(blocks.view(kind))
+
+    def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
+        """A table that plans share, uploaded at its first use."""
+        if key not in self._constants:
+            self._constants.setdefault(key, self.upload(make()))
+        return self._constants[key]
+
+    def execute(self, steps: Sequence[Step]) -> None:
+        """Run steps once, and wait. Their buffers must all have addresses."""
+        self.link(steps, lambda buffer: Location(buffer.address)).run((), None)
+        self.synchronize()
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _host_memory(nbytes: int) -> object:
+    huge_page = 2 << 20
+    if nbytes < huge_page // 8:
+        return np.zeros(nbytes + ALIGNMENT, np.uint8)
+    # A mapping of its own goes back to the system when it is freed, and may use huge pages.
+    memory = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def host_view(array: Array) -> Tensor:
+    """A dense NumPy array as an argument of a step that runs on the host."""
+    buffer = Buffer(array.nbytes, Role.PORT, address=address_of(array), owner=array, alignment=1)
+    return Tensor.dense(buffer, array.shape, array.dtype)

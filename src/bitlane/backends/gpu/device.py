@@ -1,0 +1,108 @@
+"""A GPU as plans see it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from bitlane.backends.device import Device
+from bitlane.backends.steps import Argument, Step
+from bitlane.errors import BitlaneError
+from bitlane.tensor import I32, Role, Tensor
+from bitlane.tensor.dtypes import NATIVE_NAMES
+
+WARP = 32
+KIB = 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that a plan may know about a GPU."""
+
+    arch: int  # 75 for NVIDIA's sm_75; 0 for other vendors
+    multiprocessors: int
+    shared_per_block: int  # bytes, static and dynamic together
+
+    @property
+    def has_bf16(self) -> bool:
+        return self.arch != 75
+
+
+SHARED_PER_BLOCK = {75: 64 * KIB, 80: 163 * KIB, 86: 99 * KIB, 89: 99 * KIB, 90: 227 * KIB, 120: 99 * KIB}
+
+
+def named_target(name: str, multiprocessors: int) -> Target:
+    for arch, shared in SHARED_PER_BLOCK.items():
+        if name == f"sm_{arch}":
+            return Target(arch, multiprocessors, shared)
+    raise BitlaneError(f"unknown GPU target {name!r}; use one of {', '.join(f'sm_{a}' for a in SHARED_PER_BLOCK)}")
+
+
+class Instance(NamedTuple):
+    """One compiled kernel."""
+
+    source: str  # a file under kernels/gpu
+    expression: str  # in namespace bitlane, such as "rms_norm<256, f32>"
+
+
+def instance(source: str, function: str, *constants: object) -> Instance:
+    """Constants are template arguments: numbers, bools, dtypes, block formats, or C++ as text."""
+
+    def spelled(constant: object) -> str:
+        if isinstance(constant, bool):
+            return str(constant).lower()
+        return NATIVE_NAMES[constant] if isinstance(constant, np.dtype) else str(constant)
+
+    return Instance(source, f"{function}<{', '.join(map(spelled, constants))}>" if constants else function)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch(Step):
+    kernel: Instance
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    shared: int  # dynamic shared memory, in bytes
+
+
+def launch(
+    kernel: Instance,
+    grid: int | tuple[int, ...],
+    block: int | tuple[int, ...],
+    *arguments: Argument,
+    shared: int = 0,
+) -> Launch:
+    def xyz(size: int | tuple[int, ...]) -> tuple[int, int, int]:
+        x, y, z, *_ = (size, 1, 1) if isinstance(size, int) else (*size, 1, 1)
+        return x, y, z
+
+    return Launch(kernel=kernel, grid=xyz(grid), block=xyz(block), shared=shared, arguments=arguments)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gemm(Step):
+    """A call of the vendor's BLAS."""
+
+    out: Tensor
+    weight: Tensor
+    x: Tensor
+    accumulate: bool
+
+
+def gemm(out: Tensor, weight: Tensor, x: Tensor, *, accumulate: bool = False) -> Gemm:
+    """out = x @ weight.T, or out += it, summed in float32.
+
+    All have dense rows. x and weight have one float type, and out has that or float32.
+    """
+    return Gemm(out=out, weight=weight, x=x, accumulate=accumulate, arguments=(out, weight, x))
+
+
+class Gpu(Device):
+    is_gpu = True
+    target: Target
+
+    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
+        threads, packs_per_thread, pack_bytes = 512, 16, 16
+        blocks = source.nbytes // (threads * packs_per_thread * pack_bytes)
+        sums = self.zeros((blocks * threads // WARP,), I32, Role.PORT)
+        kernel = instance("stream_read.cu", "stream_read", threads, packs_per_thread)
+        return launch(kernel, blocks, threads, sums, source), sums

@@ -1,0 +1,8 @@
+"""Kernels for what lies between the projections of a model."""
+
+from typing import Any
+
+from bitlane.backends.gpu.device import Gpu
+from bitlane.backends.kernel import Kernel
+
+KERNELS: tuple[Kernel[Any, Gpu], ...] = ()

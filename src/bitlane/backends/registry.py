@@ -1,0 +1,63 @@
+"""Devices by name: KIND[:INDEX][@VARIANT]. A variant is a CPU's instruction set, or the GPU to plan for."""
+
+import os
+import re
+from contextlib import suppress
+from functools import cache
+
+from bitlane._executor import instruction_sets
+from bitlane.backends.cpu.backend import CpuBackend
+from bitlane.backends.cpu.threads import default_threads
+from bitlane.backends.device import Device
+from bitlane.backends.gpu import sim
+from bitlane.backends.gpu.device import named_target
+from bitlane.backends.reference import Reference
+from bitlane.errors import BitlaneError
+
+MAX_THREADS = 1024
+
+
+def open_device(name: str, threads: int | None = None) -> Device:
+    """`threads` matters only to the CPU."""
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise BitlaneError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
+    parts = re.fullmatch(r"([a-z-]+)(?::(\d+))?(?:@(\w+))?", str(name))
+    match parts and parts.groups(""):
+        case ("auto", "", ""):
+            with suppress(BitlaneError):
+                return _cuda(0, "")
+            return open_device("cpu", threads)
+        case ("cpu", "", isa):
+            return _cpu(isa or os.environ.get("BITLANE_ISA") or instruction_sets()[0], threads)
+        case ("cuda", index, target):
+            return _cuda(int(index or 0), target)
+        case ("gpu-sim", "", target):
+            return _gpu_sim(target or "sm_90")
+        case ("reference", "", ""):
+            return _reference()
+    raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], gpu-sim or reference")
+
+
+@cache
+def _cpu(isa: str, threads: int | None) -> Device:
+    supported = instruction_sets()
+    if isa not in supported:
+        raise BitlaneError(f"this CPU cannot run {isa!r}; set BITLANE_ISA to one of {', '.join(supported)}")
+    return CpuBackend("cpu" if isa == supported[0] else f"cpu@{isa}", isa, threads or default_threads())
+
+
+@cache
+def _cuda(index: int, target: str) -> Device:
+    try:
+        from bitlane.backends.gpu.cuda import Cuda
+    except ImportError:
+        raise BitlaneError("CUDA needs Bitlane's cuda extra: pip install '.[cuda]' in its source folder") from None
+    return Cuda(f"cuda:{index}@{target}".removesuffix("@"), index, target)
+
+
+@cache
+def _gpu_sim(target: str) -> Device:
+    return sim.GpuSim(f"gpu-sim@{target}".removesuffix("@sm_90"), named_target(target, sim.MULTIPROCESSORS))
+
+
+_reference = cache(Reference)

@@ -1,0 +1,39 @@
+"""Planning memory: transients whose lives do not overlap share the bytes of one arena."""
+
+from collections.abc import Iterable, Sequence
+
+from bitlane.backends import Device
+from bitlane.tensor import ALIGNMENT, Buffer, Role, round_up
+
+
+def plan_arena(uses: Sequence[Iterable[Buffer]]) -> tuple[dict[Buffer, int], int]:
+    """From the buffers that each step touches, to each transient's offset and the arena's size."""
+    transients = [[buffer for buffer in step if buffer.role is Role.TRANSIENT] for step in uses]
+    last_use = {buffer: index for index, step in enumerate(transients) for buffer in step}
+    offsets: dict[Buffer, int] = {}
+    live: list[tuple[int, int, int]] = []  # (start, end, last use), by start
+    size = 0
+    for index, step in enumerate(transients):
+        for buffer in step:
+            if buffer in offsets:
+                continue
+            live = [entry for entry in live if entry[2] >= index]
+            needed, start, at = round_up(buffer.nbytes, ALIGNMENT), 0, 0
+            while at < len(live) and live[at][0] - start < needed:  # the first gap that fits
+                start, at = live[at][1], at + 1
+            live.insert(at, (start, start + needed, last_use[buffer]))
+            offsets[buffer], size = start, max(size, start + needed)
+    return offsets, size
+
+
+class Arenas:
+    """The memory that programs share if they never run at once."""
+
+    def __init__(self) -> None:
+        self._latest: dict[Device, Buffer] = {}
+
+    def reserve(self, device: Device, nbytes: int) -> Buffer:
+        """Programs that were linked to an outgrown arena keep it."""
+        if device not in self._latest or self._latest[device].nbytes < nbytes:
+            self._latest[device] = device.allocate(nbytes, Role.PORT)
+        return self._latest[device]

@@ -1,0 +1,162 @@
+"""Giving each node a device and a kernel, and inserting the copies and transfers that this takes."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from bitlane.backends import Device, Kernel
+from bitlane.errors import BitlaneError
+from bitlane.graph.select import Selection, select
+from bitlane.ops import Copy, Node, Operand
+from bitlane.quants import Packed
+from bitlane.tensor import U8, Buffer, DType, Role, Tensor
+
+
+class Unsupported(BitlaneError):
+    """No allowed device takes a node."""
+
+
+@dataclass(eq=False)
+class Placed:
+    node: Node
+    device: Device
+    kernel: Kernel[Any, Any]
+    refusals: list[tuple[str, str]]  # (kernel, reason) for each that was asked first
+    home: Device  # where the node belongs; anywhere else is a fallback
+    densifies: bool = False  # a copy that the placer added
+
+
+@dataclass
+class Transfer:
+    source: Buffer
+    source_device: Device
+    destination: Buffer
+    device: Device
+
+
+@dataclass
+class Placer:
+    """A node belongs with its weights and state, or else with the node before it.
+
+    If that device refuses it, it goes to the first later one in `devices` that does not.
+    """
+
+    devices: Sequence[Device]
+    disabled: Collection[str] = ()
+    strict: bool = False
+    _weight_replicas: dict[tuple[Buffer, Device], Buffer] = field(default_factory=dict)
+
+    def device_named(self, name: str) -> Device:
+        return next(device for device in self.devices if device.name == name)
+
+    def home(self, node: Node) -> Device | None:
+        for _, operand in node.operands():
+            if operand.buffer.role in (Role.WEIGHT, Role.STATE):
+                return self.device_named(operand.buffer.device)
+        return None
+
+    def accepts(self, node: Node) -> bool:
+        """Whether the node can run where it belongs."""
+        return select(node, self.home(node) or self.devices[0], self.disabled).kernel is not None
+
+    def place(self, nodes: Sequence[Node]) -> list[Placed | Transfer]:
+        schedule = _Schedule(self)
+        home = self.devices[0]
+        for index, node in enumerate(nodes):
+            home = self.home(node) or home
+            schedule.add(node, home, index)
+        schedule.send_results_home()
+        return schedule.items
+
+    def choose(self, node: Node, home: Device, index: int) -> tuple[Device, Selection]:
+        earlier: list[tuple[str, str]] = []
+        at_home = None
+        for device in [home] if self.strict else self.devices[self.devices.index(home) :]:
+            selection = select(node, device, self.disabled)
+            at_home = at_home or selection
+            if selection.kernel:
+                selection.refusals[:0] = earlier
+                return device, selection
+            earlier.append((device.name, selection.reason))
+        assert at_home
+        remedy = "; without strict mode it would run on another device" if self.strict else ""
+        raise Unsupported(f"{home} refuses node {index}, {node} ({at_home.reason}){remedy}")
+
+    def weight_replica(self, weight: Operand, device: Device) -> Buffer:
+        """A fallback's copy of a weight, made once for all programs."""
+        key = weight.buffer, device
+        if key not in self._weight_replicas:
+            owner = self.device_named(weight.buffer.device)
+            if isinstance(weight, Packed):
+                replica = device.pack(weight.format, owner.unpack(weight)).buffer
+            else:
+                whole = Tensor.dense(weight.buffer, (weight.buffer.nbytes,), U8)
+                replica = device.upload(owner.download(whole)).buffer
+            replica.name = weight.buffer.name
+            self._weight_replicas[key] = replica
+        return self._weight_replicas[key]
+
+
+class _Schedule:
+    """The placed nodes of one program so far, and which devices hold the latest bytes of each buffer."""
+
+    def __init__(self, placer: Placer) -> None:
+        self.placer = placer
+        self.items: list[Placed | Transfer] = []
+        self._replicas: dict[Buffer, dict[Device, Buffer]] = {}
+        self._current: dict[Buffer, list[Device]] = {}
+        self._dense: dict[Buffer, dict[tuple[Tensor, DType, Device], Tensor]] = defaultdict(dict)
+
+    def add(self, node: Node, home: Device, index: int, *, densifies: bool = False) -> None:
+        device, selection = self.placer.choose(node, home, index)
+        assert selection.kernel
+        shared = self._densify_inputs(node, selection, device, index) if selection.stand_ins else {}
+        chosen = selection.node.substituted(lambda operand: shared.get(operand, operand)) if shared else selection.node
+        local = chosen
+        if len(self.placer.devices) > 1:
+            moved = {o.buffer: b for _, o in chosen.operands() if (b := self._bring(o, device)) is not o.buffer}
+            if moved:
+                local = chosen.substituted(lambda o: replace(o, buffer=moved.get(o.buffer, o.buffer)))
+        self.items.append(Placed(local, device, selection.kernel, selection.refusals, home, densifies))
+        for written in chosen.writes():
+            self._current[written.buffer] = [device]
+            self._dense.pop(written.buffer, None)
+        for operand, dense in selection.stand_ins.items():
+            if operand in node.writes():
+                self.add(Copy(operand, shared.get(dense, dense)), device, index, densifies=True)
+
+    def _densify_inputs(self, node: Node, selection: Selection, device: Device, index: int) -> dict[Any, Tensor]:
+        """Fill the stand-ins that are read. Returns those that an earlier copy of the same view replaces."""
+        shared = {}
+        for operand, dense in selection.stand_ins.items():
+            if operand in node.reads():
+                copies, key = self._dense[operand.buffer], (operand, dense.dtype, device)
+                if key not in copies:
+                    self.add(Copy(dense, operand), device, index, densifies=True)
+                shared[dense] = copies.setdefault(key, dense)
+        return shared
+
+    def _bring(self, operand: Operand, device: Device) -> Buffer:
+        """The operand's buffer on `device`, brought up to date."""
+        buffer = operand.buffer
+        if buffer.role is Role.WEIGHT:
+            return buffer if buffer.device == device.name else self.placer.weight_replica(operand, device)
+        if buffer not in self._replicas:
+            first = self.placer.device_named(buffer.device) if buffer.device else device
+            self._replicas[buffer], self._current[buffer] = {first: buffer}, [first]
+        return self._refresh(buffer, device)
+
+    def _refresh(self, buffer: Buffer, device: Device) -> Buffer:
+        replicas, current = self._replicas[buffer], self._current[buffer]
+        if device not in replicas:
+            replicas[device] = Buffer(buffer.nbytes, name=buffer.name)
+        if device not in current:
+            self.items.append(Transfer(replicas[current[0]], current[0], replicas[device], device))
+            current.append(device)
+        return replicas[device]
+
+    def send_results_home(self) -> None:
+        for buffer in self._replicas:
+            if buffer.role is not Role.TRANSIENT:
+                self._refresh(buffer, self.placer.device_named(buffer.device))

@@ -1,0 +1,100 @@
+"""Plans, and the programs that are linked from them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+
+from bitlane.backends import Device
+from bitlane.backends.steps import Executable, Locate, Location, Step
+from bitlane.graph.memory import Arenas, plan_arena
+from bitlane.graph.place import Placed, Placer, Transfer
+from bitlane.ops import Node
+from bitlane.tensor import Buffer, Role
+
+
+class Plan:
+    """Placed nodes with their steps and their memory. Making one compiles nothing."""
+
+    def __init__(self, nodes: Sequence[Node], placer: Placer) -> None:
+        self.items = placer.place(nodes)
+        self.placed = [item for item in self.items if isinstance(item, Placed)]
+        self.steps: dict[Placed, Sequence[Step]] = {p: p.kernel.plan(p.node, p.device) for p in self.placed}
+        uses: dict[Device, list[list[Buffer]]] = {device: [] for device in placer.devices}
+        for item in self.items:
+            if isinstance(item, Transfer):
+                uses[item.source_device].append([item.source])
+                uses[item.device].append([item.destination])
+            else:
+                uses[item.device] += [list(step.buffers()) for step in self.steps[item]]
+        self.offsets: dict[Device, dict[Buffer, int]] = {}
+        self.arena_bytes: dict[Device, int] = {}
+        for device, steps in uses.items():
+            self.offsets[device], self.arena_bytes[device] = plan_arena(steps)
+
+    @property
+    def splits(self) -> int:
+        """Runs of nodes on one device."""
+        return len(list(groupby(placed.device for placed in self.placed)))
+
+    @property
+    def fallbacks(self) -> list[Placed]:
+        return [placed for placed in self.placed if placed.device is not placed.home]
+
+    def link_external(self, externals: Sequence[Buffer]) -> Executable:
+        """For a plan on one device. A run takes the addresses of `externals`, then of an arena if it needs one."""
+        (device,) = self.offsets
+        slots = {buffer: slot for slot, buffer in enumerate(externals)}
+
+        def locate(buffer: Buffer) -> Location:
+            if buffer.role is Role.TRANSIENT:
+                return Location(self.offsets[device][buffer], len(externals))
+            return Location(buffer.address, slots.get(buffer))
+
+        return device.link([step for steps in self.steps.values() for step in steps], locate)
+
+
+@dataclass
+class _Send:
+    """A transfer, through host memory."""
+
+    source: Device
+    source_address: int
+    destination: Device
+    address: int
+    nbytes: int
+
+    def run(self, addresses: Sequence[int], stream: int | None) -> None:
+        staged = np.empty(self.nbytes, np.uint8)
+        self.source.read(self.source_address, staged)
+        self.destination.write(self.address, staged)
+
+
+class Program:
+    """A plan at fixed addresses. Each split is one call: a graph replay, or one entry into the executor."""
+
+    def __init__(self, plan: Plan, arenas: Arenas) -> None:
+        self.plan = plan  # it keeps the operands alive
+        self._arenas = {device: arenas.reserve(device, size) for device, size in plan.arena_bytes.items()}
+        self._stages: list[Executable] = []
+        for device, items in groupby(plan.items, lambda item: item.device if isinstance(item, Placed) else None):
+            if device:
+                steps = [step for item in items if isinstance(item, Placed) for step in plan.steps[item]]
+                self._stages.append(device.link(steps, self.locator(device), replayed=True))
+            else:
+                self._stages += [self.link_transfer(item) for item in items if isinstance(item, Transfer)]
+
+    def locator(self, device: Device) -> Locate:
+        base, offsets = self._arenas[device].address, self.plan.offsets[device]
+        return lambda buffer: Location(base + offsets[buffer] if buffer in offsets else buffer.address)
+
+    def link_transfer(self, transfer: Transfer) -> Executable:
+        source = self.locator(transfer.source_device)(transfer.source).address
+        destination = self.locator(transfer.device)(transfer.destination).address
+        return _Send(transfer.source_device, source, transfer.device, destination, transfer.source.nbytes)
+
+    def run(self) -> None:
+        """Start the work. Reading a result waits for it."""
+        for stage in self._stages:
+            stage.run((), None)

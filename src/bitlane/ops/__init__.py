@@ -1,0 +1,71 @@
+"""The ops: one file each, with its shape rule and its definition. Tensors are float32 unless a field says not."""
+
+from bitlane.ops.attention import Attention, attention
+from bitlane.ops.causal_conv import CausalConv, causal_conv
+from bitlane.ops.concat import Concat, concat
+from bitlane.ops.conv_update import ConvUpdate
+from bitlane.ops.copy import Copy, copy, reshape
+from bitlane.ops.delta_rule import DeltaRule, delta_rule
+from bitlane.ops.dequantize import Dequantize, dequantize
+from bitlane.ops.elementwise import Add, Elementwise, Mul, SiluMul, add, mul, silu_mul
+from bitlane.ops.get_rows import GetRows, get_rows
+from bitlane.ops.mix_experts import MixExperts, mix_experts
+from bitlane.ops.mul_mat import MulMat, MulMatIndexed, Projection, mul_mat, mul_mat_indexed
+from bitlane.ops.node import Node, Operand, emit, trace
+from bitlane.ops.prepare_attention import PrepareAttention
+from bitlane.ops.rms_norm import RmsNorm, rms_norm
+from bitlane.ops.rope import Rope, rope
+from bitlane.ops.route import Route, route
+from bitlane.ops.selective_scan import SelectiveScan, selective_scan
+from bitlane.ops.store_cache import StoreCache, store_cache
+from bitlane.ops.top_k import TopK, top_k
+
+__all__ = [
+    "Add",
+    "Attention",
+    "CausalConv",
+    "Concat",
+    "ConvUpdate",
+    "Copy",
+    "DeltaRule",
+    "Dequantize",
+    "Elementwise",
+    "GetRows",
+    "MixExperts",
+    "Mul",
+    "MulMat",
+    "MulMatIndexed",
+    "Node",
+    "Operand",
+    "PrepareAttention",
+    "Projection",
+    "RmsNorm",
+    "Rope",
+    "Route",
+    "SelectiveScan",
+    "SiluMul",
+    "StoreCache",
+    "TopK",
+    "add",
+    "attention",
+    "causal_conv",
+    "concat",
+    "copy",
+    "delta_rule",
+    "dequantize",
+    "emit",
+    "get_rows",
+    "mix_experts",
+    "mul",
+    "mul_mat",
+    "mul_mat_indexed",
+    "reshape",
+    "rms_norm",
+    "rope",
+    "route",
+    "selective_scan",
+    "silu_mul",
+    "store_cache",
+    "top_k",
+    "trace",
+]

@@ -1,0 +1,104 @@
+"""The table of block formats. Each row has a decoder of the same name in kernels/formats."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+
+import gguf
+import numpy as np
+from gguf import quants
+
+from bitlane.errors import BitlaneError
+from bitlane.tensor import BF16, F16, F32, Array, DType, Shape
+
+
+class Family(Enum):
+    """How levels follow from codes; see kernels/formats/format.h."""
+
+    LINEAR = auto()
+    TABLE = auto()
+    GRID = auto()
+    SHIFTED = auto()
+    TRITS = auto()
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    name: str
+    family: Family
+    codebook_owner: str = ""  # the format whose codebook this one borrows
+
+    @cached_property
+    def gguf_type(self) -> gguf.GGMLQuantizationType:
+        return gguf.GGMLQuantizationType[self.name]
+
+    @cached_property
+    def block_weights(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.gguf_type][0]
+
+    @cached_property
+    def block_bytes(self) -> int:
+        return gguf.GGML_QUANT_SIZES[self.gguf_type][1]
+
+    @cached_property
+    def codebook(self) -> Array | None:
+        """int8 (codes, weights a code)."""
+        owner = getattr(quants, self.codebook_owner or self.name)
+        if self.family is Family.TABLE:
+            return np.array(owner.kvalues, np.int8)[:, None]
+        if self.family in (Family.GRID, Family.SHIFTED):
+            owner.init_grid()
+            return np.array(owner.grid[0, 0], np.int8)
+        return None
+
+    def row_bytes(self, weights: int) -> int:
+        return weights // self.block_weights * self.block_bytes
+
+    def weights_shape(self, blocks_shape: Shape) -> Shape:
+        return (*blocks_shape[:-1], blocks_shape[-1] // self.block_bytes * self.block_weights)
+
+    def decode(self, blocks: Array) -> Array:
+        """The definition of the format: uint8 (..., bytes a row) to float32 (..., weights a row)."""
+        return gguf.dequantize(blocks, self.gguf_type)
+
+    def __str__(self) -> str:
+        return self.name
+
+
+FLOAT_TYPES = {"F32": F32, "F16": F16, "BF16": BF16}
+FORMATS = {
+    row.name: row
+    for row in (
+        BlockFormat("Q4_0", Family.LINEAR),
+        BlockFormat("Q4_1", Family.LINEAR),
+        BlockFormat("Q5_0", Family.LINEAR),
+        BlockFormat("Q5_1", Family.LINEAR),
+        BlockFormat("Q8_0", Family.LINEAR),
+        BlockFormat("Q2_K", Family.LINEAR),
+        BlockFormat("Q3_K", Family.LINEAR),
+        BlockFormat("Q4_K", Family.LINEAR),
+        BlockFormat("Q5_K", Family.LINEAR),
+        BlockFormat("Q6_K", Family.LINEAR),
+        BlockFormat("TQ1_0", Family.TRITS),
+        BlockFormat("TQ2_0", Family.LINEAR),
+        BlockFormat("IQ1_S", Family.SHIFTED),
+        BlockFormat("IQ1_M", Family.SHIFTED),
+        BlockFormat("IQ2_XXS", Family.GRID),
+        BlockFormat("IQ2_XS", Family.GRID),
+        BlockFormat("IQ2_S", Family.GRID),
+        BlockFormat("IQ3_XXS", Family.GRID),
+        BlockFormat("IQ3_S", Family.GRID),
+        BlockFormat("IQ4_NL", Family.TABLE),
+        BlockFormat("IQ4_XS", Family.TABLE, codebook_owner="IQ4_NL"),
+        BlockFormat("MXFP4", Family.TABLE),
+        BlockFormat("NVFP4", Family.TABLE),
+    )
+}
+
+
+def weight_type(name: str) -> BlockFormat | DType:
+    if name in FLOAT_TYPES:
+        return FLOAT_TYPES[name]
+    if name in FORMATS:
+        return FORMATS[name]
+    raise BitlaneError(f"unknown weight type {name!r}; use one of {', '.join([*FLOAT_TYPES, *FORMATS])}")

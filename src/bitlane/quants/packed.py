@@ -1,0 +1,35 @@
+"""Quantized weights on a device."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bitlane.quants.formats import BlockFormat
+from bitlane.tensor import Buffer, Shape
+
+
+@dataclass(slots=True, unsafe_hash=True)
+class Packed:
+    """Matrices of one block format. Only the device that packed them knows their layout, so there are no views."""
+
+    buffer: Buffer
+    format: BlockFormat
+    shape: Shape  # (rows, k) or (experts, rows, k), in weights
+    offset: ClassVar[int] = 0
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def blocks_shape(self) -> Shape:
+        """Of the uint8 array that holds these weights as GGUF blocks."""
+        return (*self.shape[:-1], self.format.row_bytes(self.shape[-1]))
+
+    @property
+    def nbytes(self) -> int:
+        """As GGUF blocks; the buffer may be a little larger."""
+        return math.prod(self.blocks_shape)
+
+    def __repr__(self) -> str:
+        return f"{self.format}{list(self.shape)}"

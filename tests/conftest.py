@@ -1,0 +1,52 @@
+import functools
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from bitlane._executor import instruction_sets
+from bitlane.backends import open_device
+from bitlane.errors import BitlaneError
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+CPUS = [f"cpu@{isa}" for isa in instruction_sets()]
+GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda@sm_75")]
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        open_device("cuda")
+    except BitlaneError as error:
+        return str(error)
+    return None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture(scope="session")
+def data():
+    return Path(__file__).parent / "data"
+
+
+@pytest.fixture(params=CPUS)
+def cpu(request):
+    """Each instruction set that this machine runs."""
+    return open_device(request.param)
+
+
+@pytest.fixture(params=["gpu-sim", *GPUS])
+def gpu(request):
+    """Each device that runs the GPU kernels."""
+    return open_device(request.param)
+
+
+@pytest.fixture(params=[*CPUS, "gpu-sim", *GPUS])
+def device(request):
+    """Each device with native kernels."""
+    return open_device(request.param)
