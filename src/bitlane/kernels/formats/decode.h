@@ -7,10 +7,11 @@
 #include "formats/trits.h"
 
 // Applies a macro to the name of every format.
-#define BL_EACH_FORMAT(X)                                                                                       \
-  X(Q4_0)                                                                                                       \
-  X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(TQ1_0) X(TQ2_0) X(IQ4_NL) X(IQ4_XS) \
-      X(MXFP4) X(NVFP4) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ1_S) X(IQ1_M)
+// clang-format off
+#define BL_EACH_FORMAT(X)                                                                              \
+  X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(TQ1_0) X(TQ2_0)    \
+  X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(NVFP4) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ1_S) X(IQ1_M)
+// clang-format on
 
 namespace bitlane {
 
