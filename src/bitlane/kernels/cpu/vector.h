@@ -4,11 +4,22 @@
 // and on x86 they pass to and from intrinsics with a cast.
 #pragma once
 
+#include <utility>
+
 #include "common/entry.h"
 
 #ifndef BL_PORTABLE
-#include <immintrin.h>
+// GCC 12 warns of the vectors that its own intrinsics leave undefined on purpose.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
 #endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#define BL_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace bitlane {
 
@@ -110,6 +121,31 @@ BL_INLINE void store(T* to, Floats values, i64 count) {
 BL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 BL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 BL_INLINE Floats abs(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
+BL_INLINE Floats square(Floats values) { return values * values; }
+
+// Whether a comparison holds in every lane.
+BL_INLINE bool all(Ints mask) {
+#if defined(BL_AVX512)
+  return _mm512_movepi32_mask(__m512i(mask)) == 0xFFFF;
+#elif defined(BL_AVX2)
+  return _mm256_movemask_ps(Floats(mask)) == 0xFF;
+#else
+  return mask[0] & mask[1] & mask[2] & mask[3];
+#endif
+}
+
+// The vector whose lane i is lane_value(i). The compiler makes one shuffle of it where it can.
+template <class LaneValue>
+BL_INLINE Floats from_lanes(LaneValue lane_value) {
+  return [&]<int... LANE>(std::integer_sequence<int, LANE...>)
+             BL_INLINE_LAMBDA { return Floats{lane_value(LANE)...}; }(std::make_integer_sequence<int, LANES>{});
+}
+
+// Lane i trades places with lane i ^ DISTANCE.
+template <int DISTANCE>
+BL_INLINE Floats swap_lanes(Floats values) {
+  return from_lanes([&](int lane) BL_INLINE_LAMBDA { return values[lane ^ DISTANCE]; });
+}
 
 // Combines the two halves of a vector until one lane is left.
 template <int COUNT, class Combine>
@@ -133,6 +169,19 @@ BL_INLINE float max_of(Floats values) {
   return reduce<LANES>(values, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// Lane i is the sum of vectors[i]. Each step folds two vectors into one, which is far cheaper than a sum_of for each.
+template <int COUNT = LANES>
+BL_INLINE Floats sums_of(const Floats* vectors) {
+  if constexpr (COUNT == 1) {
+    return *vectors;
+  } else {
+    constexpr int HALF = COUNT / 2;
+    const Floats low = sums_of<HALF>(vectors), high = sums_of<HALF>(vectors + HALF);
+    const Ints in_high = from_lanes([](int lane) BL_INLINE_LAMBDA { return float(lane & HALF); }) != 0;
+    return (in_high ? high : low) + swap_lanes<HALF>(in_high ? low : high);
+  }
+}
+
 // e^x to about 2e-7. It is exactly 0 below -87.7 and infinite above 88.4, and a NaN stays one.
 BL_INLINE Floats exp(Floats x) {
   constexpr float LOG2_E = 1.44269504f, LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
@@ -148,5 +197,13 @@ BL_INLINE Floats exp(Floats x) {
 
 BL_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 BL_INLINE Floats silu(Floats x) { return x / (1 + exp(-x)); }
+
+// log(1 + e^x) = max(x, 0) + 2 atanh(z), where z = 1 / (1 + 2 e^|x|) is at most a third, so that its series is short.
+BL_INLINE Floats softplus(Floats x) {
+  const Floats z = 1 / (1 + 2 * exp(abs(x))), y = z * z;
+  const Floats series =
+      1 + y * (1 / 3.f + y * (1 / 5.f + y * (1 / 7.f + y * (1 / 9.f + y * (1 / 11.f + y * (1 / 13.f))))));
+  return max(x, Floats{}) + 2 * z * series;
+}
 
 }  // namespace bitlane

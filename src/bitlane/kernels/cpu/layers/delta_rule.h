@@ -1,0 +1,39 @@
+// What the kernels of the gated delta rule share. For each token, with the state S of one head, keys x values:
+//
+//   S *= decay;  S += k (strength (v - k S))';  out = q S
+#pragma once
+
+#include "cpu/layers/norm.h"
+
+namespace bitlane {
+
+struct DeltaRule {
+  Heads<float> out, state;
+  Heads<const float> q, k, v;
+  Rows<const float> alpha, beta;
+  const float *rate, *alpha_bias;
+  i64 tokens, key_heads, heads, key_size, value_size;
+  float eps;
+
+  // A token's key at unit length, and after it the query at its own scale.
+  void normalize(float* to, i64 token, i64 key_head) const {
+    scale(to, k[token][key_head], 1);
+    scale(to + key_size, q[token][key_head], key_size);
+  }
+
+  // For one token, and for the heads of a vector from `head` on.
+  BL_INLINE Floats decays(i64 token, i64 head) const {
+    const i64 left = heads - head;
+    return exp(load(rate + head, left) * softplus(load(alpha[token] + head, left) + load(alpha_bias + head, left)));
+  }
+
+  BL_INLINE Floats strengths(i64 token, i64 head) const { return sigmoid(load(beta[token] + head, heads - head)); }
+
+ private:
+  void scale(float* to, const float* x, float divisor_squared) const {
+    const float factor = 1 / __builtin_sqrtf((sum_of_squares(x, key_size) + eps) * divisor_squared);
+    for (i64 at = 0; at < key_size; at += LANES) store(to + at, load(x + at, key_size - at) * factor, key_size - at);
+  }
+};
+
+}  // namespace bitlane

@@ -1,0 +1,49 @@
+// The best few of many scores: a token's experts, and the candidates for the next token.
+//
+// The best so far are kept in order, in the output. Once that list is full, few scores beat its last, so most vectors
+// are dismissed by one comparison.
+#include "cpu/layers/views.h"
+
+namespace bitlane {
+namespace {
+
+// `load_scores(at, count)` gives a vector of them. A tie goes to the lower id.
+template <bool NAN_FIRST, class LoadScores>
+BL_INLINE void rank(float* best, i32* ids, i64 wanted, i64 size, LoadScores load_scores) {
+  const auto beats = [](float a, float b) { return a > b || (NAN_FIRST ? a != a && b == b : a == a && b != b); };
+  i64 kept = 0;
+  for (i64 at = 0; at < size; at += LANES) {
+    const Floats scores = load_scores(at, size - at);
+    if (kept == wanted && all(scores <= best[wanted - 1])) continue;
+    for (i64 lane = 0; lane < lesser<i64>(LANES, size - at); ++lane) {
+      if (kept == wanted && !beats(scores[lane], best[wanted - 1])) continue;
+      i64 place = kept < wanted ? kept++ : wanted - 1;
+      for (; place && beats(scores[lane], best[place - 1]); --place)
+        best[place] = best[place - 1], ids[place] = ids[place - 1];
+      best[place] = scores[lane], ids[place] = at + lane;
+    }
+  }
+}
+
+// A task owns a run of tokens.
+void route(Task task, Rows<i32> ids, Rows<float> shares, Rows<const float> logits, i64 tokens, i64 experts, i64 used) {
+  for (i64 token = task.begin(tokens), end = task.end(tokens); token < end; ++token) {
+    float* best = shares[token];
+    rank<false>(best, ids[token], used, experts, [&](i64 at, i64 count) { return load(logits[token] + at, count); });
+    const float peak = best[0];
+    float total = 0;
+    for (i64 place = 0; place < used; ++place) total += best[place] = __builtin_expf(best[place] - peak);
+    for (i64 place = 0; place < used; ++place) best[place] /= total;
+  }
+}
+
+void top_k(Task, float* scores, i32* ids, const float* logits, const float* penalties, i64 vocabulary, i64 k) {
+  rank<true>(scores, ids, k, vocabulary,
+             [&](i64 at, i64 count) { return load(logits + at, count) - load(penalties + at, count); });
+}
+
+}  // namespace
+}  // namespace bitlane
+
+BL_ENTRY(route, bitlane::route)
+BL_ENTRY(top_k, bitlane::top_k)
