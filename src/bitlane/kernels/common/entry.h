@@ -23,11 +23,26 @@ struct Task {
 
 using Entry = void (*)(const Task&, const u64* words);
 
+// A parameter of any length, read in place: a count, and then that many structs.
+template <class T>
+struct List {
+  const T *first, *last;
+
+  BL_INLINE const T* begin() const { return first; }
+  BL_INLINE const T* end() const { return last; }
+};
+
 template <class T>
 BL_INLINE T take(const u64*& words) {
   T value;
-  __builtin_memcpy(&value, words, sizeof value);
-  words += (sizeof value + 7) / 8;
+  if constexpr (requires { value.begin(); }) {
+    value.first = reinterpret_cast<decltype(value.first)>(words + 1);
+    value.last = value.first + *words;
+    words = reinterpret_cast<const u64*>(value.last);
+  } else {
+    __builtin_memcpy(&value, words, sizeof value);
+    words += (sizeof value + 7) / 8;
+  }
   return value;
 }
 

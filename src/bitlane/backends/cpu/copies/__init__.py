@@ -1,8 +1,6 @@
 """Kernels for copy and concat."""
 
-from typing import Any
+from bitlane.backends.copies import copy_kernels
+from bitlane.backends.cpu.copies.general import GENERAL
 
-from bitlane.backends.cpu.device import Cpu
-from bitlane.backends.kernel import Kernel
-
-KERNELS: tuple[Kernel[Any, Cpu], ...] = ()
+KERNELS = copy_kernels(GENERAL)

@@ -1,8 +1,6 @@
 """Kernels for copy and concat."""
 
-from typing import Any
+from bitlane.backends.copies import copy_kernels
+from bitlane.backends.gpu.copies.general import GENERAL
 
-from bitlane.backends.gpu.device import Gpu
-from bitlane.backends.kernel import Kernel
-
-KERNELS: tuple[Kernel[Any, Gpu], ...] = ()
+KERNELS = copy_kernels(GENERAL)

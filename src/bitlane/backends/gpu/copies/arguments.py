@@ -1,0 +1,52 @@
+"""Moves as kernels/gpu/copies/move.h reads them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from bitlane.backends.steps import Argument
+from bitlane.tensor import ceil_div
+from bitlane.tensor.moves import Axis, Move
+
+MOST_AXES, MOST_BYTES = 8, 1 << 30
+THREADS, WORDS_PER_BLOCK = 256, 1024
+# Moves to a launch. The smaller table makes a cheaper launch; the larger nearly fills the 4 KiB for parameters.
+FEW_MOVES, MANY_MOVES = 2, 13
+# A word of so many bytes, as the element type and the count of a Pack.
+PACKS = {1: ("u8", 1), 2: ("u16", 1), 4: ("u32", 1), 8: ("u32", 2), 16: ("u32", 4)}
+
+
+class Walk(NamedTuple):
+    """A move with the axes that a kernel counts along, and how many of their points a block owns."""
+
+    move: Move
+    axes: Sequence[Axis]
+    per_block: int = WORDS_PER_BLOCK
+
+
+class Table(NamedTuple):
+    blocks: int
+    capacity: int
+    argument: Argument
+
+
+def fitted(moves: Sequence[Move]) -> list[Move]:
+    return [piece for move in moves for piece in move.pieces(MOST_AXES, MOST_BYTES)]
+
+
+def axis_argument(axis: Axis) -> Argument:
+    return (axis.size, ceil_div(1 << 63, axis.size), axis.to_stride, axis.source_stride)
+
+
+def tables(walks: Sequence[Walk]) -> Iterator[Table]:
+    """One for each launch."""
+    capacity = FEW_MOVES if len(walks) <= FEW_MOVES else MANY_MOVES
+    for first in range(0, len(walks), capacity):
+        blocks = 0
+        entries: list[Argument] = []
+        for move, axes, per_block in walks[first : first + capacity]:
+            count = math.prod(axis.size for axis in axes)
+            blocks += ceil_div(count, per_block)
+            padded = [*axes, *[Axis(1, 0, 0)] * (MOST_AXES - len(axes))]
+            entries.append((move.to, move.source, blocks, count, len(axes), *map(axis_argument, padded)))
+        yield Table(blocks, capacity, (*entries, *[entries[-1]] * (capacity - len(entries))))
