@@ -196,6 +196,15 @@ BL_INLINE u32 ballot(bool vote) {
 #endif
 }
 
+BL_INLINE u32 warp_max_unsigned(u32 value) {
+#if BL_PTX >= 80
+  return __reduce_max_sync(~0u, value);
+#else
+  for (int mask = WARP / 2; mask; mask /= 2) value = greater(value, shuffle_xor(value, mask));
+  return value;
+#endif
+}
+
 // ---- Integers
 
 BL_INLINE int count_bits(u32 word) {
@@ -236,6 +245,34 @@ BL_INLINE float fast_exp2(float x) {
   return x;
 #else
   return __builtin_exp2f(x);
+#endif
+}
+
+BL_INLINE float fast_log2(float x) {
+#if BL_PTX
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return __builtin_log2f(x);
+#endif
+}
+
+// These two are accurate from -pi to pi.
+BL_INLINE float fast_sin(float x) {
+#if BL_PTX
+  asm("sin.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return __builtin_sinf(x);
+#endif
+}
+
+BL_INLINE float fast_cos(float x) {
+#if BL_PTX
+  asm("cos.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return __builtin_cosf(x);
 #endif
 }
 

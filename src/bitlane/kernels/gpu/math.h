@@ -11,6 +11,19 @@ BL_INLINE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 BL_INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 BL_INLINE float silu(float x) { return x * sigmoid(x); }
 
+BL_INLINE float softplus(float x) {
+  // 1 + e would round a small e away, so its logarithm comes from the series.
+  const float e = fast_exp(-fabsf(x)), series = e * (1 - e * (1.0f / 2 - e * (1.0f / 3 - e * (1.0f / 4))));
+  return fmaxf(x, 0) + (e < 1.0f / 32 ? series : fast_log2(1 + e) * (1 / LOG2_E));
+}
+
+// The same angle, from -pi to pi. A turn is split into two floats, so that even a million radians lose no precision.
+BL_INLINE float within_one_turn(float angle) {
+  constexpr float TURN = 6.28318548f, TURN_EXCESS = 1.74845553e-7f;
+  const float turns = rintf(angle * (1 / TURN));
+  return fmaf(turns, TURN_EXCESS, fmaf(turns, -TURN, angle));
+}
+
 // Over each aligned run of LANES lanes; all of them get the result.
 template <int LANES = WARP, class T>
 BL_INLINE T warp_sum(T value) {

@@ -23,9 +23,6 @@
 #define fminf __builtin_fminf
 #define rintf __builtin_rintf
 #define sqrtf __builtin_sqrtf
-#define expf __builtin_expf
-#define log1pf __builtin_log1pf
-#define sincosf __builtin_sincosf
 
 // Exports one instance of a kernel to the executor, whose tasks are its blocks.
 #define BL_SIM_ENTRY(...)                                                                                         \
