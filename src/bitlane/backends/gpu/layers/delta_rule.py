@@ -1,0 +1,76 @@
+"""The delta rule: token by token for a few tokens, and in chunks on tensor cores for more."""
+
+from bitlane import ops
+from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
+from bitlane.backends.gpu.layers.operands import TILE, VECTOR, VECTOR_BYTES, heads, padded_row_bytes, rows
+from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
+from bitlane.backends.steps import Argument
+from bitlane.tensor import F32, U8, Tensor, ceil_div
+
+COLUMNS, PATCH = 32, 4  # of a state: what a block and a thread of the recurrent kernel own
+LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
+FEWEST_CHUNKED_TOKENS = 8
+CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4
+
+
+def _gate(node: ops.DeltaRule, largest: int) -> Refusal | None:
+    _, size, value_size = node.state.shape
+    return (
+        unless(size == value_size, "keys and values must have one head size")
+        or unless(size % COLUMNS == 0 and size <= largest, f"heads must be a multiple of {COLUMNS} up to {largest}")
+        or need_rows(node.out, node.state, node.q, node.k, node.v, alignment=VECTOR_BYTES)
+        or need_rows(node.alpha, node.beta, node.rate, node.alpha_bias)
+    )
+
+
+def _gates(node: ops.DeltaRule) -> Argument:
+    return rows(node.alpha), rows(node.beta), node.rate, node.alpha_bias
+
+
+def _gate_recurrent(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
+    return _gate(node, LARGEST_RECURRENT_HEAD)
+
+
+def _plan_recurrent(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
+    (tokens, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
+    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size)
+    operands = map(heads, (node.out, node.state, node.q, node.k, node.v))
+    grid, threads = (size // COLUMNS, value_heads), size * COLUMNS // PATCH**2
+    return [launch(kernel, grid, threads, *operands, _gates(node), tokens, key_heads, float(node.eps))]
+
+
+def _gate_chunked(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
+    enough = node.v.shape[0] >= FEWEST_CHUNKED_TOKENS
+    return unless(enough, f"fewer than {FEWEST_CHUNKED_TOKENS} tokens") or _gate(node, LARGEST_CHUNKED_HEAD)
+
+
+def _plan_chunked(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
+    (tokens, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
+    chunks = ceil_div(tokens, CHUNK)
+    # The sizes of the records in delta_chunks.h, and of a stage in delta_scan.cu.
+    key_bytes, head_bytes = 2 * CHUNK * padded_row_bytes(size), 2 * CHUNK * (padded_row_bytes(CHUNK) + F32.itemsize)
+    records = Tensor.empty((key_heads, chunks, key_bytes), U8), Tensor.empty((value_heads, chunks, head_bytes), U8)
+    warps = 2 if size % (4 * TILE) else 4
+    stage_bytes = key_bytes + head_bytes + CHUNK * (warps * TILE + VECTOR) * F32.itemsize
+    stages = min(MOST_STAGES, device.target.shared_per_block // stage_bytes)
+
+    prepare = launch(
+        instance("layers/delta_prepare.cu", "delta_prepare", size),
+        (chunks, key_heads),
+        PREPARE_WARPS * WARP,
+        *(*records, heads(node.q), heads(node.k), _gates(node), tokens, value_heads, float(node.eps)),
+    )
+    scan = launch(
+        instance("layers/delta_scan.cu", "delta_scan", size, warps, stages),
+        (size // (warps * TILE), value_heads),
+        warps * WARP,
+        *(heads(node.out), heads(node.state), heads(node.v), *records, tokens, key_heads),
+        shared=stages * stage_bytes,
+    )
+    return [prepare, scan]
+
+
+KERNELS = (
+    Kernel("delta_rule_chunked", ops.DeltaRule, _gate_chunked, _plan_chunked),
+    Kernel("delta_rule_recurrent", ops.DeltaRule, _gate_recurrent, _plan_recurrent),
+)

@@ -1,0 +1,34 @@
+"""Arguments that the layer kernels share. kernels/gpu/layers/operands.h has their other side."""
+
+import numpy as np
+
+from bitlane.backends.gpu.device import Gpu
+from bitlane.backends.steps import Argument
+from bitlane.tensor import F16, Tensor
+
+VECTOR, VECTOR_BYTES = 4, 16  # of float32, in the widest access
+TILE = 16  # the side of the square that a warp multiplies on tensor cores
+
+
+def rows(matrix: Tensor | None) -> Argument:
+    return (matrix, matrix.step(0)) if matrix else (None, 0)
+
+
+def heads(stack: Tensor | None) -> Argument:
+    return (stack, stack.step(0), stack.step(1)) if stack else (None, 0, 0)
+
+
+def vector_width(*operands: Tensor | None) -> int:
+    """How many neighbours a thread can move at once, in every row of every operand."""
+    present = filter(None, operands)
+    return VECTOR if all(x.row_alignment >= VECTOR_BYTES and x.shape[-1] % VECTOR == 0 for x in present) else 1
+
+
+def padded_row_bytes(size: int) -> int:
+    """Of a row of float16 as tiles.h lays it out."""
+    return size * F16.itemsize + VECTOR_BYTES
+
+
+def arrival_counters(device: Gpu) -> Tensor:
+    """One for each multiprocessor. Every launch leaves them at zero, so all that run on one stream can share them."""
+    return device.constant("arrival counters", lambda: np.zeros(device.target.multiprocessors, np.int32))

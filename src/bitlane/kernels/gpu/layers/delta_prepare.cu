@@ -1,0 +1,119 @@
+// The first half of the chunked delta rule; see delta_chunks.h. A block owns one chunk of one key head.
+//
+// Its warps normalize q and k, and multiply out K K' and Q K'. Then each warp takes a value head, with a lane for each
+// column of that head's matrices.
+#include "gpu/layers/delta_chunks.h"
+
+namespace bitlane {
+
+constexpr int WARPS = 2 * CHUNK_TILES;  // one for each row of tiles of the two products
+
+using Products = float[CHUNK][CHUNK];
+
+// Eight lanes share a row.
+template <int SIZE>
+BL_INLINE void normalize(KeyChunk<SIZE>& nearby, KeyChunk<SIZE>& record, Heads<const float> q, Heads<const float> k,
+                         int tokens, float eps) {
+  constexpr int ROW_LANES = 8, PACKS = SIZE / 4 / ROW_LANES, ROWS_AT_ONCE = WARPS * WARP / ROW_LANES;
+  constexpr int PASSES = 2 * CHUNK / ROWS_AT_ONCE;
+  const auto is_query = [](int pass) { return pass >= PASSES / 2; };
+  const auto row_of = [](int pass) { return pass % (PASSES / 2) * ROWS_AT_ONCE + int(threadIdx.x) / ROW_LANES; };
+  const auto column_of = [](int pack) { return (pack * ROW_LANES + int(threadIdx.x) % ROW_LANES) * 4; };
+
+  Pack<float, 4> values[PASSES][PACKS];
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass) {
+    const int token = lesser<int>(blockIdx.x * CHUNK + row_of(pass), tokens - 1);
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack)
+      values[pass][pack] = load<4>((is_query(pass) ? q : k)[token][blockIdx.y] + column_of(pack));
+  }
+#pragma unroll
+  for (int pass = 0; pass < PASSES; ++pass) {
+    const int row = row_of(pass);
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * PACKS; ++i) squares += values[pass][i / 4][i % 4] * values[pass][i / 4][i % 4];
+    const float scale = unit_scale(warp_sum<ROW_LANES>(squares), eps) * (blockIdx.x * CHUNK + row < tokens);
+#pragma unroll
+    for (int pack = 0; pack < PACKS; ++pack) {
+      const auto halves = to_halves(values[pass][pack], scale);
+      store((is_query(pass) ? nearby.q : nearby.k)[row].at + column_of(pack), halves);
+      store((is_query(pass) ? record.q : record.k)[row].at + column_of(pack), halves);
+    }
+  }
+}
+
+// One row of tiles of left times the transpose of right.
+template <int SIZE>
+BL_INLINE void multiply_out(Products& products, const PaddedRow<SIZE>* left, const PaddedRow<SIZE>* right, int row) {
+  Sums sums[CHUNK_TILES] = {};
+#pragma unroll
+  for (int column = 0; column < SIZE; column += TILE) {
+    const Factor factor = load_factor(left + row, column);
+#pragma unroll
+    for (int tile = 0; tile < CHUNK_TILES; ++tile) multiply_transposed(sums[tile], factor, right + tile * TILE, column);
+  }
+#pragma unroll
+  for (int tile = 0; tile < CHUNK_TILES; ++tile)
+#pragma unroll
+    for (int i = 0; i < Sums::OWNED; ++i)
+      products[row + Sums::row_of(i)][tile * TILE + Sums::column_of(i)] = sums[tile][i];
+}
+
+// Without decay, `solve` is the inverse of I + diag(strength) (K K' below its diagonal), times diag(strength). Decay
+// only conjugates that by diag(g), so it is applied afterwards, and as differences of logarithms, which cannot
+// overflow.
+BL_INLINE void make_matrices(HeadChunk& record, const Products& k_k, const Products& q_k, float strength,
+                             float log2_decay) {
+  const int lane = lane_index();
+#pragma unroll
+  for (int distance = 1; distance < CHUNK; distance *= 2) {
+    const float earlier = shuffle(log2_decay, lane - distance);
+    if (lane >= distance) log2_decay += earlier;
+  }
+  record.decay_from_start[lane] = fast_exp2(log2_decay);
+  record.decay_to_end[lane] = fast_exp2(shuffle(log2_decay, CHUNK - 1) - log2_decay);
+
+  float solved[CHUNK] = {};  // by forward substitution
+#pragma unroll
+  for (int row = 0; row < CHUNK; ++row) {
+    float rest = row == lane;
+#pragma unroll
+    for (int before = 0; before < row; before += 4) {
+      const auto overlaps = load<4>(&k_k[row][before]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i)
+        if (before + i < row) rest -= overlaps[i] * solved[before + i];
+    }
+    solved[row] = rest * shuffle(strength, row);
+    const float between = shuffle(log2_decay, row) - log2_decay, decay = lane <= row ? fast_exp2(between) : 0;
+    record.solve[row].at[lane] = from_float<f16>(decay * solved[row]);
+    record.mix[row].at[lane] = from_float<f16>(decay * q_k[row][lane]);
+  }
+}
+
+template <int SIZE>
+__global__ void __launch_bounds__(WARPS* WARP)
+    delta_prepare(KeyChunk<SIZE>* key_chunks, HeadChunk* head_chunks, Heads<const float> q, Heads<const float> k,
+                  DeltaGates gates, int tokens, int heads, float eps) {
+  __shared__ KeyChunk<SIZE> units;
+  alignas(16) __shared__ Products k_k, q_k;
+  const int chunk = blockIdx.x, chunks = gridDim.x, key_head = blockIdx.y, key_heads = gridDim.y;
+  const int warp = threadIdx.x / WARP, token = chunk * CHUNK + lane_index();
+  release_next_kernel();
+  wait_for_previous_kernel();
+
+  normalize(units, key_chunks[key_head * chunks + chunk], q, k, tokens, eps);
+  __syncthreads();
+  const bool of_queries = warp >= CHUNK_TILES;
+  multiply_out(of_queries ? q_k : k_k, of_queries ? units.q : units.k, units.k, warp % CHUNK_TILES * TILE);
+  __syncthreads();
+  for (int head = key_head + warp * key_heads; head < heads; head += WARPS * key_heads) {
+    float strength = 0, log2_decay = 0;  // past the last token, the state stays as it is
+    if (token < tokens) strength = gates.strength(token, head), log2_decay = gates.log2_decay(token, head);
+    make_matrices(head_chunks[head * chunks + chunk], k_k, q_k, strength, log2_decay);
+  }
+}
+
+}  // namespace bitlane

@@ -1,0 +1,21 @@
+// What the recurrent and the chunked delta rule share.
+#pragma once
+
+#include "gpu/layers/operands.h"
+
+namespace bitlane {
+
+struct DeltaGates {
+  Rows<const float> alpha, beta;
+  const float *rate, *alpha_bias;
+
+  BL_INLINE float log2_decay(int token, int head) const {
+    return LOG2_E * rate[head] * softplus(alpha[token][head] + alpha_bias[head]);
+  }
+  BL_INLINE float strength(int token, int head) const { return sigmoid(beta[token][head]); }
+};
+
+// What makes a vector of length one.
+BL_INLINE float unit_scale(float squares, float eps) { return fast_rsqrt(squares + eps); }
+
+}  // namespace bitlane
