@@ -54,6 +54,14 @@ BL_INLINE void store_as(void* to, T value) {
 // Subtracting zero keeps every value, -0 included, so it compiles to the bare broadcast.
 BL_INLINE Floats splat(float value) { return value - Floats{}; }
 
+// With only 16 registers, GCC would rather load a value again at each use, and the loads become the limit.
+BL_INLINE Floats in_register(Floats values) {
+#ifdef BL_AVX2
+  asm("" : "+x"(values));
+#endif
+  return values;
+}
+
 // LANES elements, as floats.
 BL_INLINE Floats load(const float* from) { return load_as<Floats>(from); }
 
@@ -118,8 +126,18 @@ BL_INLINE void store(T* to, Floats values, i64 count) {
 #endif
 }
 
+// These give b if either is a NaN.
+#if defined(BL_AVX512)
+BL_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+BL_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
+#elif defined(BL_AVX2)
+BL_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+BL_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+#else
 BL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 BL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
+#endif
+
 BL_INLINE Floats abs(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
 BL_INLINE Floats square(Floats values) { return values * values; }
 
@@ -182,17 +200,18 @@ BL_INLINE Floats sums_of(const Floats* vectors) {
   }
 }
 
-// e^x to about 2e-7. It is exactly 0 below -87.7 and infinite above 88.4, and a NaN stays one.
+// e^x to about 2e-7, or |x| times 2e-8 if that is more. It is exactly 0 below -87.7 and infinite above 88.4, and a NaN
+// stays one.
 BL_INLINE Floats exp(Floats x) {
-  constexpr float LOG2_E = 1.44269504f, LN2_HIGH = 0.693359375f, LN2_LOW = -2.12194440e-4f;
+  constexpr float LOG2_E = 1.44269504f;
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low bits; 127 is the exponent's bias.
   constexpr float ROUNDER = 0x1.8p23f + 127;
   x = min(splat(89), max(splat(-88), x));
-  const Floats rounded = x * LOG2_E + ROUNDER, power = rounded - ROUNDER;
-  const Floats r = x - power * LN2_HIGH - power * LN2_LOW;
-  const Floats series =
-      1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f))))));
-  return series * Floats(Words(rounded) << 23);
+  const Floats rounded = x * LOG2_E + ROUNDER, r = x * LOG2_E - (rounded - ROUNDER);
+  // The minimax fit of 2^r for |r| <= 1/2.
+  const Floats fit =
+      1 + r * (0.693146978f + r * (0.240222421f + r * (0.0555073375f + r * (0.00967151297f + r * 0.00132647274f))));
+  return fit * Floats(Words(rounded) << 23);
 }
 
 BL_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }

@@ -9,7 +9,7 @@ from bitlane.tensor import Tensor, ceil_div
 
 STATE_ROWS = 4  # that the delta kernels take at a time
 STRIP = 32  # columns of a state
-LEAST_SCANNED_TOKENS = 3  # fewer do not repay copying the state into strips
+LEAST_SCANNED_TOKENS = 5  # fewer do not repay copying the state into strips
 
 
 def _delta_arguments(node: DeltaRule) -> Argument:

@@ -1,5 +1,7 @@
 """Ops that make each row of their result from the same row of their operands."""
 
+from typing import Any
+
 from bitlane import ops
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import heads, rows, tasks_for
@@ -36,7 +38,7 @@ def _mix_plan(node: ops.MixExperts, cpu: Cpu) -> list[Call]:
     return [call("mix_experts", tasks, rows(node.out), heads(node.routed), *others, *node.routed.shape)]
 
 
-KERNELS = (
+KERNELS: tuple[Kernel[Any, Cpu], ...] = (
     Kernel("rms_norm", ops.RmsNorm, _norm_gate, _norm_plan),
     *(Kernel(op.NAME, op, _elementwise_gate, _elementwise_plan) for op in (ops.Add, ops.Mul, ops.SiluMul)),
     Kernel("mix_experts", ops.MixExperts, _mix_gate, _mix_plan),

@@ -34,14 +34,15 @@ void delta_prepare(Task task, DeltaRule op, Prepared prepared) {
 }
 
 // strip += k change';  out = q strip;  probe = next_k strip
-BL_INLINE void advance(StripRow* strip, i64 rows, const float* k, const float* q, const float* next_k,
-                       const StripRow& change, StripRow& out, StripRow& probe) {
+[[gnu::noinline]] void advance(StripRow* __restrict strip, i64 rows, const float* k, const float* q,
+                               const float* next_k, const StripRow& change, StripRow& out, StripRow& probe) {
   Floats outs[ROWS][STRIP_VECTORS] = {}, probes[ROWS][STRIP_VECTORS] = {};
   for (i64 first = 0; first < rows; first += ROWS)
     for (int r = 0; r < ROWS; ++r) {
-      const float key = k[first + r], query = q[first + r], next_key = next_k[first + r];
+      const Floats key = splat(k[first + r]), query = splat(q[first + r]), next_key = splat(next_k[first + r]);
       for (int v = 0; v < STRIP_VECTORS; ++v) {
-        const Floats updated = strip[first + r][v] += key * change[v];
+        const Floats updated = in_register(strip[first + r][v]) + key * change[v];
+        strip[first + r][v] = updated;
         outs[r][v] += query * updated;
         probes[r][v] += next_key * updated;
       }

@@ -9,11 +9,14 @@ namespace {
 constexpr int ROWS = 4;  // that share a load and a store of the sums
 
 // Calls visit(row, column, count) for each vector of the state, and adds what it returns to the sums of the columns.
+// Meanwhile it prefetches half as many rows of `upcoming`.
 template <class Visit>
-BL_INLINE void sum_columns(float* sums, i64 rows, i64 columns, Visit visit) {
+BL_INLINE void sum_columns(float* sums, i64 rows, i64 columns, const float* upcoming, Visit visit) {
   __builtin_memset(sums, 0, whole_lines(columns) * sizeof(float));
   for (i64 first = 0; first < rows; first += ROWS)
     for_each_vector(columns, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
+      for (int line = 0; line < LANES * ROWS / 2; line += LINE_FLOATS)
+        __builtin_prefetch(upcoming + (first * columns + at * ROWS) / 2 + line, 0, 2);
       Floats sum = load(sums + at);
       for (int row = 0; row < ROWS; ++row) sum += visit(first + row, at, count);
       store(sums + at, sum);
@@ -29,12 +32,11 @@ void delta_step(Task task, DeltaRule op) {
     for (i64 token = 0; token < op.tokens; ++token) {
       op.normalize(k, token, head % op.key_heads);
       const float decay = op.decays(token, head)[0], strength = op.strengths(token, head)[0];
-      sum_columns(sums, rows, columns,
+      sum_columns(sums, rows, columns, upcoming[0],
                   [&](i64 row, i64 at, i64 count) BL_INLINE_LAMBDA { return k[row] * load(state[row] + at, count); });
       for (i64 at = 0; at < columns; at += LANES)
         store(change + at, strength * (load(op.v[token][head] + at, columns - at) - decay * load(sums + at)));
-      sum_columns(sums, rows, columns, [&](i64 row, i64 at, i64 count) BL_INLINE_LAMBDA {
-        __builtin_prefetch(upcoming[row] + at, 0, 2);
+      sum_columns(sums, rows, columns, upcoming[rows / 2], [&](i64 row, i64 at, i64 count) BL_INLINE_LAMBDA {
         const Floats updated = decay * load(state[row] + at, count) + k[row] * load(change + at);
         store(state[row] + at, updated, count);
         return q[row] * updated;
