@@ -63,10 +63,10 @@ def _plan(node: ops.Attention, device: Gpu) -> list[Launch]:
     operands = (heads(node.out), heads(node.q), (rows(node.keys), rows(node.values)), node.position, heads(node.gate))
     return [
         launch(
-            instance("layers/attention.cu", "attention", size, *block),
+            instance("layers/attention.cu", "attention", size, group, *block, least_batches),
             (key_heads, row_blocks, splits),
             block.row_warps * block.key_warps * WARP,
-            *(*operands, parts, arrival_counters(device), tokens, group, least_batches),
+            *(*operands, parts, arrival_counters(device), tokens),
             shared=block.shared_bytes(size),
         )
     ]

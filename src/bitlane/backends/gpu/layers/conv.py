@@ -25,9 +25,9 @@ def _launch(
 ) -> list[Launch]:
     tokens, channels = x.shape
     run = RUN if tokens > 1 else 1
-    kernel = instance("layers/conv.cu", "conv", node.taps.shape[1], run, node.silu)
-    source = (rows(state), x, x.step(0), x.step(1), rows(input_gate))
-    operands = (rows(node.out), rows(new_state), source, rows(node.taps), node.bias, rows(output_gate))
+    kernel = instance("layers/conv.cu", "conv", node.taps.shape[1], run, node.silu, bool(input_gate), bool(output_gate))
+    operands = (*map(rows, (node.out, new_state, state, x)), x.step(1), rows(node.taps), node.bias)
+    operands += (rows(input_gate), rows(output_gate))
     return [launch(kernel, (ceil_div(channels, THREADS), ceil_div(tokens, run)), THREADS, *operands, tokens, channels)]
 
 

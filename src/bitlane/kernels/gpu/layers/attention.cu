@@ -13,7 +13,7 @@
 namespace bitlane {
 
 // Scores are powers of two. This one weighs nothing, and unlike an infinity it can be subtracted from itself.
-constexpr float NO_SCORE = -1e30f;
+constexpr float NO_SCORE = -1e30f, MASKED = 2 * NO_SCORE;
 
 // A part is an average of float16 values, so it fits that type too. Its log weight rides in the row's padding.
 template <int SIZE>
@@ -21,22 +21,41 @@ BL_INLINE float& log_weight(PaddedRow<SIZE>& part) {
   return part.spare[0];
 }
 
-// Eight columns of the weighted average of `count` parts.
+// Eight columns of the weighted average of `count` parts, which are loaded AT_ONCE.
+template <int AT_ONCE>
 struct Merged {
   Pack<float, 8> sums = {};
   float highest = NO_SCORE, total = 0;
 
   template <int SIZE>
   BL_INLINE Merged(PaddedRow<SIZE>* parts, int count, int stride, int column) {
-#pragma unroll 8
-    for (int part = 0; part < count; ++part, parts += stride) {
-      const auto values = load<8>(parts->at + column);
-      const float score = log_weight(*parts), raised = fmaxf(highest, score);
-      const float kept = fast_exp2(highest - raised), weight = fast_exp2(score - raised);
-      highest = raised, total = total * kept + weight;
+#pragma unroll 1
+    for (int first = 0; first < count; first += AT_ONCE) {
+      Pack<f16, 8> values[AT_ONCE];
+      float scores[AT_ONCE], raised = highest;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] = sums[i] * kept + weight * to_float(values[i]);
+      for (int n = 0; n < AT_ONCE; ++n) {
+        PaddedRow<SIZE>& part = parts[lesser(first + n, count - 1) * stride];
+        values[n] = load<8>(part.at + column);
+        scores[n] = first + n < count ? log_weight(part) : MASKED;
+        raised = fmaxf(raised, scores[n]);
+      }
+      scale(fast_exp2(highest - raised));
+      highest = raised;
+#pragma unroll
+      for (int n = 0; n < AT_ONCE; ++n) {
+        const float weight = fast_exp2(scores[n] - highest);
+        total += weight;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[i] += weight * to_float(values[n][i]);
+      }
     }
+  }
+
+  BL_INLINE void scale(float factor) {
+    total *= factor;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[i] *= factor;
   }
 };
 
@@ -81,44 +100,63 @@ struct Softmax {
   }
 };
 
+// How a block shares out a matrix: a thread owns the same eight columns of every STEP-th row.
+template <int SIZE, int THREADS>
+struct Sweep {
+  static constexpr int ACROSS = SIZE / 8, STEP = THREADS / ACROSS;
+  const int top = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * 8;
+
+  // Calls `visit(n, row)` for this thread's share of COUNT rows from `first` on, short of `end`.
+  template <int COUNT, class Visit>
+  BL_INLINE void over(int first, int end, Visit visit) const {
+#pragma unroll
+    for (int n = 0; n < ceil_div(COUNT, STEP); ++n)
+      if (const int row = first + n * STEP + top; top < STEP && row < end) visit(n, row);
+  }
+};
+
 struct Cache {
   Rows<const f16> keys, values;  // a dense (capacity, SIZE) for each key head
 };
 
-template <int SIZE, int ROW_WARPS, int KEY_WARPS, int WARP_KEYS, int SLOTS>
+template <int SIZE, int GROUP, int ROW_WARPS, int KEY_WARPS, int WARP_KEYS, int SLOTS, int LEAST_BATCHES>
 __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
     attention(Heads<float> out, Heads<const float> q, Cache cache, const int* first_position, Heads<const float> gate,
-              PaddedRow<SIZE>* split_parts, int* arrivals, int tokens, int group, int least_batches) {
+              PaddedRow<SIZE>* split_parts, int* arrivals, int tokens) {
   constexpr int THREADS = ROW_WARPS * KEY_WARPS * WARP, ROWS = ROW_WARPS * TILE, BATCH = KEY_WARPS * WARP_KEYS;
-  constexpr int KEY_TILES = WARP_KEYS / TILE, ROW_PACKS = SIZE / 8;
+  constexpr int KEY_TILES = WARP_KEYS / TILE, STEP = Sweep<SIZE, THREADS>::STEP;
+  const Sweep<SIZE, THREADS> sweep;
   using Row = PaddedRow<SIZE>;
   Row *const queries = dynamic_shared<Row>(), *const ring = queries + ROWS;
 
   // The last rows see the most keys, so they start first.
   const int key_head = blockIdx.x, first_row = (gridDim.y - 1 - blockIdx.y) * ROWS, split = blockIdx.z;
-  const int rows = lesser(ROWS, tokens * group - first_row);
+  const int rows = lesser(ROWS, tokens * GROUP - first_row);
   const int warp = threadIdx.x / WARP, warp_row = warp % ROW_WARPS * TILE, warp_key = warp / ROW_WARPS * WARP_KEYS;
-  const auto token_of = [&](int row) -> int { return u32(first_row + row) / group; };
+  const auto token_of = [&](int row) -> int { return u32(first_row + row) / GROUP; };
   const auto row_in = [&](auto heads, int row) {
-    return heads[token_of(row)][key_head * group + u32(first_row + row) % group];
+    return heads[token_of(row)][key_head * GROUP + u32(first_row + row) % GROUP];
   };
   release_next_kernel();
   wait_for_previous_kernel();
 
-  const int position = *first_position, batches = (position + token_of(rows - 1)) / BATCH + 1;
-  const int splits = lesser<int>(gridDim.z, ceil_div(batches, least_batches));
-  if (split >= splits) return;
-  const int begin = batches * split / splits, end = batches * (split + 1) / splits;
+  const int position = *first_position;
+  Pack<float, 8> own_queries[ceil_div(ROWS, STEP)];
+  sweep.template over<ROWS>(0, rows, [&](int n, int row) { own_queries[n] = load<8>(row_in(q, row) + sweep.column); });
 
-  // Turn 2n is batch n of the keys, and turn 2n + 1 that of the values.
+  // The splits that have work deal out the batches in turn, which takes no division.
+  const int batches = u32(position + token_of(rows - 1)) / BATCH + 1;
+  const int splits = lesser<int>(gridDim.z, ceil_div<u32>(batches, LEAST_BATCHES));
+  if (split >= splits) return;
+  const auto batch_of = [&](u32 turn) -> int { return split + turn / 2 * splits; };
+
+  // Even turns are keys, and odd turns their values.
   const auto fetch = [&](int turn) {
-    if (turn < 2 * end) {
-      const f16* from = (turn % 2 ? cache.values : cache.keys)[key_head] + i64(turn / 2) * BATCH * SIZE;
+    if (batch_of(turn) < batches) {
+      const f16* from = (turn % 2 ? cache.values : cache.keys)[key_head] + i64(batch_of(turn)) * BATCH * SIZE;
       Row* const slot = ring + u32(turn) % SLOTS * BATCH;
-#pragma unroll
-      for (int first = 0; first < BATCH * ROW_PACKS; first += THREADS)
-        if (const u32 pack = first + threadIdx.x; first + THREADS <= BATCH * ROW_PACKS || pack < BATCH * ROW_PACKS)
-          copy_async(slot[pack / ROW_PACKS].at + pack % ROW_PACKS * 8, from + pack * 8);
+      sweep.template over<BATCH>(
+          0, BATCH, [&](int, int row) { copy_async(slot[row].at + sweep.column, from + row * SIZE + sweep.column); });
     }
     commit_copies();
   };
@@ -129,21 +167,18 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
     return ring + u32(turn) % SLOTS * BATCH + warp_key;
   };
 #pragma unroll 1
-  for (int ahead = 0; ahead < SLOTS - 1; ++ahead) fetch(2 * begin + ahead);
+  for (int ahead = 0; ahead < SLOTS - 1; ++ahead) fetch(ahead);
 
-#pragma unroll 8
-  for (int pack = threadIdx.x; pack < ROWS * ROW_PACKS; pack += THREADS) {
-    const int row = pack / ROW_PACKS, column = pack % ROW_PACKS * 8;
-    const auto values = load<8>(row_in(q, lesser(row, rows - 1)) + column);
-    store(queries[row].at + column, to_halves(values, LOG2_E * fast_rsqrt(SIZE)));
-  }
+  sweep.template over<ROWS>(0, rows, [&](int n, int row) {
+    store(queries[row].at + sweep.column, to_halves(own_queries[n], LOG2_E * fast_rsqrt(SIZE)));
+  });
 
   Softmax<SIZE> softmax;
   const int last_seen[2] = {position + token_of(warp_row + Sums::row_of(0)),
                             position + token_of(warp_row + Sums::row_of(2))};
   const int seen_by_all = position + token_of(warp_row);
-  for (int batch = begin; batch < end; ++batch) {
-    const Row* keys = take(2 * batch);
+  for (int turn = 0; batch_of(turn) < batches; turn += 2) {
+    const Row* keys = take(turn);
     Sums scores[KEY_TILES] = {};
 #pragma unroll
     for (int column = 0; column < SIZE; column += TILE) {
@@ -151,13 +186,13 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
 #pragma unroll
       for (int tile = 0; tile < KEY_TILES; ++tile) multiply_transposed(scores[tile], query, keys + tile * TILE, column);
     }
-    if (const int first_key = batch * BATCH + warp_key; first_key + WARP_KEYS - 1 > seen_by_all)
+    if (const int first_key = batch_of(turn) * BATCH + warp_key; first_key + WARP_KEYS - 1 > seen_by_all)
       for_each_sum(scores, [&](float& score, int half, int key) {
-        if (first_key + key > last_seen[half]) score = 2 * NO_SCORE;
+        if (first_key + key > last_seen[half]) score = MASKED;
       });
     softmax.weigh(scores);
 
-    const Row* values = take(2 * batch + 1);
+    const Row* values = take(turn + 1);
 #pragma unroll
     for (int tile = 0; tile < KEY_TILES; ++tile) {
       const Factor weights = scores[tile].rounded();
@@ -172,29 +207,39 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
   softmax.write_parts(warp_parts + warp * TILE);
   __syncthreads();
 
-  const auto finish = [&](Row* parts, int count) {
-#pragma unroll 2
-    for (int pack = threadIdx.x; pack < rows * ROW_PACKS; pack += THREADS) {
-      const int row = pack / ROW_PACKS, column = pack % ROW_PACKS * 8;
-      const auto gates = gate ? load<8>(row_in(gate, row) + column) : Pack<float, 8>{};
-      Merged merged(parts + row, count, ROWS, column);
+  // With many rows, a thread's loads are spread over its rows; with few, over the parts of each.
+  constexpr int ROWS_AT_ONCE = ROW_WARPS > 1 ? 4 : 1, PARTS_AT_ONCE = ROW_WARPS > 1 ? 2 : 12;
+  const auto finish = [&](auto merge) {
+#pragma unroll 1
+    for (int first = 0; first < rows; first += ROWS_AT_ONCE * STEP) {
+      Pack<float, 8> gates[ROWS_AT_ONCE] = {};
+      if (gate)
+        sweep.template over<ROWS_AT_ONCE * STEP>(
+            first, rows, [&](int n, int row) { gates[n] = load<8>(row_in(gate, row) + sweep.column); });
+      sweep.template over<ROWS_AT_ONCE * STEP>(first, rows, [&](int n, int row) {
+        auto merged = merge(row);
+        merged.scale(fast_reciprocal(merged.total));
 #pragma unroll
-      for (int i = 0; i < 8; ++i) merged.sums[i] *= fast_reciprocal(merged.total) * (gate ? sigmoid(gates[i]) : 1);
-      store(row_in(out, row) + column, merged.sums);
+        for (int i = 0; i < 8; ++i) merged.sums[i] *= gate ? sigmoid(gates[n][i]) : 1;
+        store(row_in(out, row) + sweep.column, merged.sums);
+      });
     }
   };
-  if (splits == 1) return finish(warp_parts, KEY_WARPS);
+  const auto merge_warps = [&](int row) { return Merged<KEY_WARPS>(warp_parts + row, KEY_WARPS, ROWS, sweep.column); };
+  if (splits == 1) return finish(merge_warps);
 
   const int team = blockIdx.y * gridDim.x + blockIdx.x;  // the blocks that own the same rows
   split_parts += team * gridDim.z * ROWS;
-  for (int pack = threadIdx.x; pack < rows * ROW_PACKS; pack += THREADS) {
-    const int row = pack / ROW_PACKS, column = pack % ROW_PACKS * 8;
-    const Merged merged(warp_parts + row, KEY_WARPS, ROWS, column);
-    Row& part = split_parts[split * ROWS + row];
-    store(part.at + column, to_halves(merged.sums, fast_reciprocal(merged.total)));
-    if (column == 0) log_weight(part) = merged.highest + fast_log2(merged.total);
-  }
-  if (is_last_to_arrive(arrivals + team, splits)) finish(split_parts, splits);
+#pragma unroll 1
+  for (int first = 0; first < rows; first += STEP)
+    sweep.template over<STEP>(first, rows, [&](int, int row) {
+      const auto merged = merge_warps(row);
+      Row& part = split_parts[split * ROWS + row];
+      store(part.at + sweep.column, to_halves(merged.sums, fast_reciprocal(merged.total)));
+      if (sweep.column == 0) log_weight(part) = merged.highest + fast_log2(merged.total);
+    });
+  if (is_last_to_arrive(arrivals + team, splits))
+    finish([&](int row) { return Merged<PARTS_AT_ONCE>(split_parts + row, splits, ROWS, sweep.column); });
 }
 
 }  // namespace bitlane

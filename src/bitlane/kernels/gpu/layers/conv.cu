@@ -6,33 +6,25 @@
 
 namespace bitlane {
 
-struct ConvInput {
-  Rows<const float> state;  // (channels, WIDTH - 1)
-  const float* x;           // (tokens, channels)
-  i64 token_stride, channel_stride;
-  Rows<const float> gate;
-
-  // Tokens before the first are the end of the state.
-  template <int HISTORY>
-  BL_INLINE float at(int token, int channel) const {
-    if (token < 0) return state[channel][HISTORY + token];
-    return x[token * token_stride + channel * channel_stride] * (gate ? gate[token][channel] : 1);
-  }
-};
-
-template <int WIDTH, int RUN, bool SILU>
-__global__ void conv(Rows<float> out, Rows<float> new_state, ConvInput input, Rows<const float> taps, const float* bias,
+template <int WIDTH, int RUN, bool SILU, bool INPUT_GATE, bool OUTPUT_GATE>
+__global__ void conv(Rows<float> out, Rows<float> new_state, Rows<const float> state, Rows<const float> x,
+                     int channel_stride, Rows<const float> taps, const float* bias, Rows<const float> input_gate,
                      Rows<const float> output_gate, int tokens, int channels) {
   constexpr int HISTORY = WIDTH - 1;
-  const int channel = blockIdx.x * blockDim.x + threadIdx.x, first = blockIdx.y * RUN;
+  if constexpr (RUN == 1) tokens = 1;  // the plan's promise, which folds the indices below away
+  const int channel = lesser<int>(blockIdx.x * blockDim.x + threadIdx.x, channels - 1);
+  const int first = RUN == 1 ? 0 : blockIdx.y * RUN;
+  x.data += i64(channel) * channel_stride, out.data += channel;
   release_next_kernel();
-  if (first == 0 && channel < channels) {
-    prefetch_to_l2(taps[channel]);
-    prefetch_to_l2(input.state[channel]);
+  if (first == 0) {
+    prefetch_to_l2(taps[channel]), prefetch_to_l2(state[channel]);
     if (bias) prefetch_to_l2(bias + channel);
   }
   wait_for_previous_kernel();
-  if (channel >= channels) return;
+  if (blockIdx.x * blockDim.x + threadIdx.x >= channels) return;
+
+  const auto input = [&](int token) { return *x[token] * (INPUT_GATE ? input_gate[token][channel] : 1); };
+  const auto input_or_state = [&](int token) { return token < 0 ? state[channel][HISTORY + token] : input(token); };
 
   // Every load comes before the first store, which the compiler would not move them past.
   float weights[WIDTH], window[HISTORY + RUN], gates[RUN], latest[HISTORY];
@@ -40,15 +32,16 @@ __global__ void conv(Rows<float> out, Rows<float> new_state, ConvInput input, Ro
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) weights[i] = taps[channel][i];
 #pragma unroll
-  for (int i = 0; i < HISTORY + RUN; ++i)
-    window[i] = input.at<HISTORY>(lesser(first + i - HISTORY, tokens - 1), channel);
+  for (int i = 0; i < RUN; ++i) {
+    const int token = lesser(first + i, tokens - 1);
+    window[HISTORY + i] = input(token), gates[i] = OUTPUT_GATE ? output_gate[token][channel] : 1;
+  }
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) gates[i] = output_gate ? output_gate[lesser(first + i, tokens - 1)][channel] : 1;
+  for (int i = 0; i < HISTORY; ++i) window[i] = input_or_state(first - HISTORY + i);
 
   if (first == 0 && new_state) {
 #pragma unroll
-    for (int i = 0; i < HISTORY; ++i)
-      latest[i] = RUN == 1 ? window[i + 1] : input.at<HISTORY>(tokens - HISTORY + i, channel);
+    for (int i = 0; i < HISTORY; ++i) latest[i] = input_or_state(tokens - HISTORY + i);
 #pragma unroll
     for (int i = 0; i < HISTORY; ++i) new_state[channel][i] = latest[i];
   }
@@ -57,7 +50,7 @@ __global__ void conv(Rows<float> out, Rows<float> new_state, ConvInput input, Ro
     float sum = offset;
 #pragma unroll
     for (int tap = 0; tap < WIDTH; ++tap) sum += weights[tap] * window[i + tap];
-    if (first + i < tokens) out[first + i][channel] = (SILU ? silu(sum) : sum) * gates[i];
+    if (first + i < tokens) *out[first + i] = (SILU ? silu(sum) : sum) * gates[i];
   }
 }
 

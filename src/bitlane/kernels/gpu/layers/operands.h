@@ -1,4 +1,5 @@
 // Strided operands, as backends/gpu/layers/operands.py passes them. Strides count elements.
+// Each field of an argument takes 64 bits, but a stride uses 32, which makes an address one multiply-add.
 #pragma once
 
 #include "gpu/math.h"
@@ -9,9 +10,9 @@ namespace bitlane {
 template <class T>
 struct Rows {
   T* data;
-  i64 stride;
+  alignas(8) int stride;
 
-  BL_INLINE T* operator[](int row) const { return data + row * stride; }
+  BL_INLINE T* operator[](int row) const { return data + i64(row) * stride; }
   BL_INLINE explicit operator bool() const { return data; }
 };
 
@@ -19,9 +20,10 @@ struct Rows {
 template <class T>
 struct Heads {
   T* data;
-  i64 outer_stride, stride;
+  alignas(8) int outer_stride;
+  alignas(8) int stride;
 
-  BL_INLINE Rows<T> operator[](int outer) const { return {data + outer * outer_stride, stride}; }
+  BL_INLINE Rows<T> operator[](int outer) const { return {data + i64(outer) * outer_stride, stride}; }
   BL_INLINE explicit operator bool() const { return data; }
 };
 

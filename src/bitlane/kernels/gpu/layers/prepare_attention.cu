@@ -9,7 +9,7 @@ namespace bitlane {
 struct Source {
   Heads<const float> x;
   const float* norm;  // or null
-  i64 heads;
+  alignas(8) int heads;
 };
 
 template <int SIZE, int PAIRS, bool ADJACENT>
