@@ -9,10 +9,16 @@ from weakref import WeakKeyDictionary
 from bitlane.backends.kernel import DeviceT, Kernel, Refusal
 from bitlane.backends.steps import Step
 from bitlane.ops import Concat, Copy
-from bitlane.tensor.moves import Move, Path, Stage, plan_concat, plan_copy
+from bitlane.tensor.moves import SHORT_ROW, Move, Path, Stage, plan_concat, plan_copy
 
 # A route that leaves some of a stage to another adds a launch, which fewer bytes than this do not repay.
 LEAST_SHARE_BYTES = 64 << 10
+MISFITS = {
+    Path.SHORT_ROWS: f"the destination is not dense rows of up to {SHORT_ROW} elements of the source's type",
+    Path.TRANSPOSE: "no input is a transposed view of the destination's type",
+    Path.BLOCK: "no input has long runs that are dense on both sides and need no conversion",
+    Path.ROWS: "no input has gapped rows that are dense on both sides and need no conversion",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,19 @@ class Route(Generic[DeviceT]):
 
 def take_all(stage: Stage, device: object) -> Sequence[Move]:
     return stage.moves
+
+
+def take_path(
+    path: Path, gate: Callable[[Move, DeviceT], Refusal | None] = lambda move, device: None
+) -> Callable[[Stage, DeviceT], Sequence[Move] | Refusal]:
+    """Takes the moves that the planner gave this path, and that pass `gate`."""
+
+    def take(stage: Stage, device: DeviceT) -> Sequence[Move] | Refusal:
+        refusals = {move: gate(move, device) for move in stage.moves if move.path is path}
+        taken = [move for move, refusal in refusals.items() if not refusal]
+        return taken or next(filter(None, refusals.values()), Refusal(MISFITS[path]))
+
+    return take
 
 
 def copy_kernels(*routes: Route[DeviceT]) -> tuple[Kernel[Any, DeviceT], ...]:

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from operator import mul
 from typing import NamedTuple
 
-from bitlane.tensor.layout import Shape, merge_axes
+from bitlane.tensor.layout import Shape, ceil_div, merge_axes
 from bitlane.tensor.view import Tensor
 
 WIDEST_WORD = 16  # bytes
@@ -34,6 +34,10 @@ class Axis(NamedTuple):
     size: int
     to_stride: int
     source_stride: int
+
+    def in_steps_of(self, step: int, size: int = 0) -> Axis:
+        """The axis that visits every `step`th point of this one."""
+        return Axis(ceil_div(size or self.size, step), step * self.to_stride, step * self.source_stride)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,6 +7,9 @@ from bitlane.backends.steps import Argument
 from bitlane.tensor.moves import Axis, Move
 
 MOST_AXES = 8
+LEAST_BYTES_PER_TASK = 128 << 10
+# A destination this large would not stay in the cache beside its source, so it is written past the cache.
+LEAST_STREAMED_BYTES = 12 << 20
 
 
 def fitted(moves: Sequence[Move]) -> list[Move]:

@@ -11,7 +11,7 @@ from bitlane.tensor.moves import Path, Stage
 LEAST_WORDS_PER_TASK = 16 << 10
 
 
-def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
+def plan_general(stage: Stage, cpu: Cpu) -> list[Call]:
     moves = fitted(stage.moves)
     to, source = moves[0].to.dtype, moves[0].source.dtype
     word = math.gcd(*(move.word for move in moves)) if to == source else to.itemsize
@@ -20,4 +20,4 @@ def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
     return [call(f"general_copy_{variant}", tasks, move_list(moves, word))]
 
 
-GENERAL = Route(Path.GENERAL, take_all, _plan)
+GENERAL = Route(Path.GENERAL, take_all, plan_general)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from bitlane.backends.gpu.device import Launch, instance, launch
 from bitlane.backends.steps import Argument
 from bitlane.tensor import ceil_div
 from bitlane.tensor.moves import Axis, Move
 
 MOST_AXES, MOST_BYTES = 8, 1 << 30
-THREADS, WORDS_PER_BLOCK = 256, 1024
+THREADS, WORDS_PER_THREAD = 256, 4
 # Moves to a launch. The smaller table makes a cheaper launch; the larger nearly fills the 4 KiB for parameters.
 FEW_MOVES, MANY_MOVES = 2, 13
 # A word of so many bytes, as the element type and the count of a Pack.
@@ -21,32 +22,28 @@ class Walk(NamedTuple):
 
     move: Move
     axes: Sequence[Axis]
-    per_block: int = WORDS_PER_BLOCK
+    per_block: int = THREADS * WORDS_PER_THREAD
+    own_axes: int = 0  # leading axes that describe what lies inside one point
 
 
-class Table(NamedTuple):
-    blocks: int
-    capacity: int
-    argument: Argument
-
-
-def fitted(moves: Sequence[Move]) -> list[Move]:
-    return [piece for move in moves for piece in move.pieces(MOST_AXES, MOST_BYTES)]
+def fitted(moves: Sequence[Move], added_axes: int = 0) -> list[Move]:
+    return [piece for move in moves for piece in move.pieces(MOST_AXES - added_axes, MOST_BYTES)]
 
 
 def axis_argument(axis: Axis) -> Argument:
     return (axis.size, ceil_div(1 << 63, axis.size), axis.to_stride, axis.source_stride)
 
 
-def tables(walks: Sequence[Walk]) -> Iterator[Table]:
-    """One for each launch."""
+def launches(walks: Sequence[Walk], source: str, function: str, *constants: object) -> Iterator[Launch]:
+    """For a kernel that takes a table of moves, whose capacity is its last constant."""
     capacity = FEW_MOVES if len(walks) <= FEW_MOVES else MANY_MOVES
+    kernel = instance(f"copies/{source}", function, *constants, capacity)
     for first in range(0, len(walks), capacity):
         blocks = 0
         entries: list[Argument] = []
-        for move, axes, per_block in walks[first : first + capacity]:
-            count = math.prod(axis.size for axis in axes)
+        for move, axes, per_block, own_axes in walks[first : first + capacity]:
+            count = math.prod(axis.size for axis in axes[own_axes:])
             blocks += ceil_div(count, per_block)
             padded = [*axes, *[Axis(1, 0, 0)] * (MOST_AXES - len(axes))]
-            entries.append((move.to, move.source, blocks, count, len(axes), *map(axis_argument, padded)))
-        yield Table(blocks, capacity, (*entries, *[entries[-1]] * (capacity - len(entries))))
+            entries.append((move.to, move.source, blocks, count, own_axes, len(axes), *map(axis_argument, padded)))
+        yield launch(kernel, blocks, THREADS, (*entries, *[entries[-1]] * (capacity - len(entries))))

@@ -3,8 +3,8 @@
 import math
 
 from bitlane.backends.copies import Route, take_all
-from bitlane.backends.gpu.copies.arguments import PACKS, THREADS, Walk, fitted, tables
-from bitlane.backends.gpu.device import Gpu, Launch, instance, launch
+from bitlane.backends.gpu.copies.arguments import PACKS, Walk, fitted, launches
+from bitlane.backends.gpu.device import Gpu, Launch
 from bitlane.tensor import Tensor
 from bitlane.tensor.moves import Path, Stage
 
@@ -26,10 +26,7 @@ def _plan(stage: Stage, gpu: Gpu) -> list[Launch]:
     else:
         count = CONVERTED_AT_ONCE if all(_has_whole_packs(m.to) and _has_whole_packs(m.source) for m in moves) else 1
         types, word = (to, source), count * to.itemsize
-    return [
-        launch(instance("copies/general.cu", "general_copy", *types, count, capacity), blocks, THREADS, table)
-        for blocks, capacity, table in tables([Walk(move, move.axes(word)) for move in moves])
-    ]
+    return [*launches([Walk(move, move.axes(word)) for move in moves], "general.cu", "general_copy", *types, count)]
 
 
 GENERAL = Route(Path.GENERAL, take_all, _plan)

@@ -35,9 +35,9 @@ struct Cursor {
 
 struct Move {
   Cursor start;
-  i64 end_block;  // its blocks are those from the previous move's end to this
-  i64 count;      // the product of the sizes, below 2^31
-  i64 rank;
+  i64 end_block;         // its blocks are those from the previous move's end to this
+  i64 count;             // the product of the sizes, below 2^31
+  i64 own_axes, rank;    // the first `own_axes` describe what lies inside one point, and do not count
   Axis axes[MOST_AXES];  // innermost first
 
   // Several indices at once, so that an axis is read once for all of them.
@@ -49,6 +49,13 @@ struct Move {
     for (int axis = first_axis; axis < int(rank); ++axis)
 #pragma unroll
       for (int i = 0; i < COUNT; ++i) cursors[i].advance(axes[axis], axes[axis].split(indices[i]));
+  }
+
+  BL_INLINE Cursor locate(u32 index, int first_axis) const {
+    Cursor cursors[1];
+    u32 indices[] = {index};
+    locate(cursors, indices, first_axis);
+    return cursors[0];
   }
 };
 

@@ -1,0 +1,46 @@
+"""Transposed inputs."""
+
+import math
+
+from bitlane.backends.copies import Route, take_path
+from bitlane.backends.cpu.copies.arguments import LEAST_BYTES_PER_TASK, LEAST_STREAMED_BYTES, MOST_AXES, move_argument
+from bitlane.backends.cpu.device import Call, Cpu, call
+from bitlane.backends.kernel import Refusal, unless
+from bitlane.tensor import ceil_div, round_up
+from bitlane.tensor.moves import Axis, Move, Path, Stage
+
+LINE, SQUARE_BYTES = 64, 16
+VECTOR_BYTES = {"avx512": 64, "avx2": 32, "portable": 16}
+TILE_BYTES, SOURCE_RUN_BYTES, ROWS_AHEAD = 256 << 10, 1024, 8
+
+
+def _gate(move: Move, cpu: Cpu) -> Refusal | None:
+    x, y, *outer = move.transposed_axes()
+    fits = x.size * move.word >= SQUARE_BYTES and y.size * move.word >= VECTOR_BYTES[cpu.isa]
+    return unless(fits, "it is narrower than a vector") or unless(2 + len(outer) <= MOST_AXES, "it has too many axes")
+
+
+def _cut(axis: Axis, tile: int, least: int) -> Axis:
+    """The axis of the tiles. A remainder of less than `least` joins the last tile."""
+    return axis.in_steps_of(tile, axis.size - least + 1)
+
+
+def _call(move: Move, cpu: Cpu) -> Call:
+    word = move.word
+    x, y, *outer = move.transposed_axes()
+    height = min(y.size, SOURCE_RUN_BYTES // word)
+    width = min(x.size, round_up(TILE_BYTES // height, LINE) // word)
+    tiles = [_cut(x, width, SQUARE_BYTES // word), _cut(y, height, VECTOR_BYTES[cpu.isa] // word), *outer]
+    # An odd number of lines, so that a column of the tile spreads over all the cache's sets.
+    pitch = (ceil_div(width * word + SQUARE_BYTES, LINE) | 1) * LINE
+    tasks = cpu.tasks(min(math.prod(axis.size for axis in tiles), move.to.nbytes // LEAST_BYTES_PER_TASK))
+    sides = (x, width, tiles[0].size), (y, height, tiles[1].size)
+    streams = move.to.nbytes >= LEAST_STREAMED_BYTES
+    return call(f"tiled_transpose_{word}", tasks, move_argument(move, tiles), *sides, pitch, ROWS_AHEAD, streams)
+
+
+def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
+    return [_call(move, cpu) for move in stage.moves]
+
+
+TRANSPOSE = Route(Path.TRANSPOSE, take_path(Path.TRANSPOSE, _gate), _plan)

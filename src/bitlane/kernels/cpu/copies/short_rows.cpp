@@ -1,0 +1,62 @@
+// Builds a dense destination of short rows from whole vectors, every input at once.
+//
+// The pattern of a vector's bytes repeats every few vectors, a period, so the plan works it out once, as taps: a tap
+// loads one window of a source and moves some of its bytes into place. From period to period a window advances by an
+// add. A task owns a run of periods.
+#include "cpu/vector.h"
+
+namespace bitlane {
+
+// AVX2 permutes bytes only within 16.
+constexpr int WINDOW = VECTOR_BYTES == 64 ? 64 : 16;
+using Window = Vector<i8, WINDOW>;
+
+struct Tap {
+  const u8* from;
+  i64 plane_stride, advance;
+  i64 ends_vector;   // the taps of one vector follow each other
+  i8 picks[WINDOW];  // which byte of the window each byte of the vector is, or -1 for those of other taps
+};
+
+// The portable target has no permute. Its plan chooses windows whose bytes already lie in place.
+BL_INLINE Window place(Window vector, Window window, Window picks) {
+#if defined(BL_AVX512)
+  const __mmask64 picked = _mm512_cmpge_epi8_mask(__m512i(picks), __m512i{});
+  return Window(_mm512_mask_permutexvar_epi8(__m512i(vector), picked, __m512i(picks), __m512i(window)));
+#elif defined(BL_AVX2)
+  return vector | Window(_mm_shuffle_epi8(__m128i(window), __m128i(picks)));
+#else
+  return vector | (window & (picks >= 0));
+#endif
+}
+
+// Several periods at once share the reading of each tap.
+template <int PERIODS>
+BL_INLINE void weave(u8* to, i64 period_bytes, List<Tap> taps, i64 plane, i64 period) {
+  to += period * period_bytes;
+  for (const Tap* tap = taps.begin(); tap != taps.end(); to += WINDOW) {
+    Window vectors[PERIODS] = {};
+    do {
+      const Window picks = load_as<Window>(tap->picks);
+      const u8* from = tap->from + plane * tap->plane_stride + period * tap->advance;
+      for (int i = 0; i < PERIODS; ++i) vectors[i] = place(vectors[i], load_as<Window>(from + i * tap->advance), picks);
+    } while (!tap++->ends_vector);
+    for (int i = 0; i < PERIODS; ++i) store_as(to + i * period_bytes, vectors[i]);
+  }
+}
+
+void short_rows(Task task, u8* out, i64 plane_stride, i64 planes, i64 periods, i64 period_bytes, List<Tap> taps) {
+  constexpr int AT_ONCE = 8;
+  for (i64 at = task.begin(planes * periods), end = task.end(planes * periods); at < end;) {
+    const i64 plane = at / periods, stop = lesser(periods, end - plane * periods);
+    u8* to = out + plane * plane_stride;
+    i64 period = at % periods;
+    for (; period + AT_ONCE <= stop; period += AT_ONCE) weave<AT_ONCE>(to, period_bytes, taps, plane, period);
+    for (; period < stop; ++period) weave<1>(to, period_bytes, taps, plane, period);
+    at = plane * periods + stop;
+  }
+}
+
+}  // namespace bitlane
+
+BL_ENTRY(short_rows, bitlane::short_rows)

@@ -1,0 +1,99 @@
+// Transposes in registers, a tile at a time. Axis x is dense in the destination and y in the source.
+//
+// Rows that lie a power of two apart share a few cache sets, so neither side can keep a tile in the cache. The tile is
+// built in scratch memory instead: each source line is read once, and each destination line is written once and whole.
+// A task owns a run of tiles.
+#include <utility>
+
+#include "cpu/copies/move.h"
+#include "cpu/copies/runs.h"
+
+namespace bitlane {
+
+// Shuffles that stay within 16-byte lanes are the cheap ones, so a vector holds several small squares side by side.
+constexpr int SQUARE_BYTES = 16, SQUARES = VECTOR_BYTES / SQUARE_BYTES;
+using Bytes = Vector<u8>;
+
+// In each lane, the words of one half of `a` and `b`, in turn.
+template <int WORD, int HALF, int... BYTE>
+BL_INLINE Bytes interleave(Bytes a, Bytes b, std::integer_sequence<int, BYTE...>) {
+  constexpr auto source = [](int byte) {
+    const int word = byte % SQUARE_BYTES / WORD, lane = byte - byte % SQUARE_BYTES;
+    return word % 2 * VECTOR_BYTES + lane + HALF * SQUARE_BYTES / 2 + word / 2 * WORD + byte % WORD;
+  };
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, source(BYTE)...);
+#else
+  return __builtin_shuffle(a, b, Bytes{source(BYTE)...});
+#endif
+}
+
+// Interleaving row i with row i + SIDE / 2 rotates the bits of (row, column) by one, so log2(SIDE) rounds swap the two.
+template <int WORD, int SIDE = SQUARE_BYTES / WORD>
+BL_INLINE void transpose_squares(u8* to, i64 to_stride, const u8* from, i64 from_stride) {
+  constexpr auto ALL = std::make_integer_sequence<int, VECTOR_BYTES>();
+  Bytes rows[SIDE], mixed[SIDE];
+#pragma GCC unroll 16
+  for (int row = 0; row < SIDE; ++row) rows[row] = load_as<Bytes>(from + row * from_stride);
+#pragma GCC unroll 4
+  for (int round = 1; round < SIDE; round *= 2) {
+#pragma GCC unroll 8
+    for (int row = 0; row < SIDE / 2; ++row) {
+      mixed[2 * row] = interleave<WORD, 0>(rows[row], rows[row + SIDE / 2], ALL);
+      mixed[2 * row + 1] = interleave<WORD, 1>(rows[row], rows[row + SIDE / 2], ALL);
+    }
+#pragma GCC unroll 16
+    for (int row = 0; row < SIDE; ++row) rows[row] = mixed[row];
+  }
+#pragma GCC unroll 16
+  for (int row = 0; row < SIDE; ++row)
+#pragma GCC unroll 4
+    for (int square = 0; square < SQUARES; ++square)
+      store_as(to + (square * SIDE + row) * to_stride, Vector<unsigned __int128>(rows[row])[square]);
+}
+
+struct Side {
+  Axis axis;
+  i64 tile, tiles;
+
+  // The last tile takes what is left, which the plan keeps from being less than one step.
+  BL_INLINE i64 extent(i64 index) const { return index + 1 < tiles ? tile : axis.size - index * tile; }
+};
+
+// Axes 0 and 1 of `tiles` count the tiles along x and y.
+template <int WORD>
+void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, i64 rows_ahead, bool streams) {
+  constexpr i64 STEP_X = SQUARE_BYTES / WORD, STEP_Y = VECTOR_BYTES / WORD;
+  u8* const scratch = static_cast<u8*>(task.scratch);
+  const i64 stride = x.axis.from_stride;
+  for (i64 index = task.begin(tiles.count); index < task.end(tiles.count); ++index) {
+    const Place tile = locate(tiles, index);
+    const i64 width = x.extent(tile.index[0]), height = y.extent(tile.index[1]);
+    // A last step that would stick out moves back, and does some words twice.
+    for (i64 next_x = 0; next_x < width; next_x += STEP_X) {
+      const i64 at_x = lesser(next_x, width - STEP_X);
+      for (i64 next_y = 0; next_y < height; next_y += STEP_Y) {
+        const i64 at_y = lesser(next_y, height - STEP_Y);
+        const u8* from = tile.from + at_x * stride + at_y * WORD;
+        if (next_y * WORD % LINE == 0)
+          for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(from + (rows_ahead + row) * stride, 0, 2);
+        transpose_squares<WORD>(scratch + at_y * pitch + at_x * WORD, pitch, from, stride);
+      }
+    }
+    for (i64 row = 0; row < height; ++row) {
+      u8* to = tile.to + row * y.axis.to_stride;
+      __builtin_prefetch(to + 4 * y.axis.to_stride, 1);
+      __builtin_prefetch(to + 4 * y.axis.to_stride + width * WORD - 1, 1);
+      copy_run(to, scratch + row * pitch, width * WORD, streams);
+    }
+  }
+  if (streams) finish_streaming();
+}
+
+}  // namespace bitlane
+
+BL_ENTRY(tiled_transpose_1, bitlane::tiled_transpose<1>)
+BL_ENTRY(tiled_transpose_2, bitlane::tiled_transpose<2>)
+BL_ENTRY(tiled_transpose_4, bitlane::tiled_transpose<4>)
+BL_ENTRY(tiled_transpose_8, bitlane::tiled_transpose<8>)
+BL_ENTRY(tiled_transpose_16, bitlane::tiled_transpose<16>)
