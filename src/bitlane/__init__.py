@@ -1,1 +1,10 @@
-"""Bitlane runs GGUF weights, still packed, at the speed of memory."""
+"""Bitlane runs GGUF weights, still packed, at the speed of memory.
+
+The names here, and `bitlane.torch`, are public. All others are private.
+"""
+
+from bitlane.eager import QTensor, concat, copy, mul_mat
+from bitlane.errors import BitlaneError
+from bitlane.files.gguf_file import read_gguf
+
+__all__ = ["BitlaneError", "QTensor", "concat", "copy", "mul_mat", "read_gguf"]

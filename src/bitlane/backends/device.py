@@ -3,7 +3,7 @@
 import ctypes
 import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -48,6 +48,13 @@ class Device(ABC):
     def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
         """A step that only reads `source`, whole mebibytes, and the partial sums of its 32-bit words."""
 
+    def must_compile(self, steps: Iterable[Step]) -> bool:
+        """Whether linking these steps would have to run a compiler."""
+        return False
+
+    def compile(self, steps: Iterable[Step]) -> None:  # noqa: B027
+        """Spare later links the compiler."""
+
     def free_memory(self) -> int:
         return int(psutil.virtual_memory().available)
 
@@ -67,6 +74,13 @@ class Device(ABC):
     def read(self, address: int, out: Array) -> None:
         """Fill a dense array, once the work that was started before is done."""
         ctypes.memmove(address_of(out), address, out.nbytes)
+
+    def duplicate(self, address: int, source_address: int, nbytes: int) -> None:
+        """Copy bytes within the device, after the work that was started before."""
+        ctypes.memmove(address, source_address, nbytes)
+
+    def clear(self, address: int, nbytes: int) -> None:
+        ctypes.memset(address, 0, nbytes)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work on the device's own stream."""

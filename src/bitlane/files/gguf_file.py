@@ -3,13 +3,17 @@
 import mmap
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bitlane.backends import open_device
+from bitlane.eager import QTensor
 from bitlane.errors import BitlaneError
 from bitlane.files.header import parse_header
 
@@ -41,6 +45,12 @@ class GgufFile:
     path: Path
     metadata: dict[str, Any] = field(repr=False)
     stored: dict[str, StoredTensor] = field(repr=False)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, QTensor]:
+        """On the CPU. Each stays in the file until it is first used."""
+        cpu = open_device("cpu")
+        return {name: QTensor(t.blocks, t.type, t.shape, cpu) for name, t in self.stored.items()}
 
 
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:

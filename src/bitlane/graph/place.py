@@ -7,7 +7,7 @@ from typing import Any
 
 from bitlane.backends import Device, Kernel
 from bitlane.errors import BitlaneError
-from bitlane.graph.select import Selection, select
+from bitlane.graph.select import DENSIFY, Selection, select
 from bitlane.ops import Copy, Node, Operand
 from bitlane.quants import Packed
 from bitlane.tensor import U8, Buffer, DType, Role, Tensor
@@ -57,8 +57,8 @@ class Placer:
         return None
 
     def accepts(self, node: Node) -> bool:
-        """Whether the node can run where it belongs."""
-        return select(node, self.home(node) or self.devices[0], self.disabled).kernel is not None
+        """Whether the node can run where it belongs, with its operands as they are."""
+        return select(node, self.home(node) or self.devices[0], {*self.disabled, DENSIFY}).kernel is not None
 
     def place(self, nodes: Sequence[Node]) -> list[Placed | Transfer]:
         schedule = _Schedule(self)

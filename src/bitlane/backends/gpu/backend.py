@@ -1,13 +1,29 @@
 """A GPU with its kernels. Each driver derives from this."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from bitlane.backends.gpu import copies, layers, mul_mat
-from bitlane.backends.gpu.device import Gpu
+from bitlane.backends.gpu.compiler import LoadedKernels
+from bitlane.backends.gpu.device import Gpu, Instance, Launch
+from bitlane.backends.steps import Step
 from bitlane.quants import BlockFormat, Packed
 from bitlane.tensor import Array
 
 
+def _instances(steps: Iterable[Step]) -> set[Instance]:
+    return {step.kernel for step in steps if isinstance(step, Launch)}
+
+
 class GpuBackend(Gpu):
     kernels = (*copies.KERNELS, *mul_mat.KERNELS, *layers.KERNELS)
+    loaded: LoadedKernels[Any]
+
+    def must_compile(self, steps: Iterable[Step]) -> bool:
+        return not all(map(self.loaded.is_compiled, _instances(steps)))
+
+    def compile(self, steps: Iterable[Step]) -> None:
+        self.loaded.require(_instances(steps))
 
     def pack(self, format: BlockFormat, blocks: Array) -> Packed:
         return mul_mat.pack(self, format, blocks)

@@ -1,12 +1,14 @@
 """Compiling kernels at run time, once: results are kept in memory and on disk."""
 
 import hashlib
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Generic, TypeVar
 
 from bitlane.backends.cpu.threads import default_threads
@@ -37,16 +39,21 @@ class Compiler(ABC):
     def compile(self, kernel: Instance, files: list[str]) -> bytes:
         """Compile `kernel` from a unit that includes `files` in order."""
 
+    def files(self, kernel: Instance) -> list[str]:
+        return [*self.prelude, f"gpu/{kernel.source}"]
+
+    def cache_path(self, kernel: Instance) -> Path:
+        key = repr((self.identity, kernel, [sources_of(name) for name in self.files(kernel)]))
+        return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+
     def binary(self, kernel: Instance) -> bytes:
         """A cache entry starts with a digest of the rest, so a damaged one is only a miss."""
-        files = [*self.prelude, f"gpu/{kernel.source}"]
-        key = repr((self.identity, kernel, [sources_of(name) for name in files]))
-        path = cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
+        path = self.cache_path(kernel)
         with suppress(OSError):
             entry = path.read_bytes()
             if hashlib.sha256(entry[DIGEST_BYTES:]).digest() == entry[:DIGEST_BYTES]:
                 return entry[DIGEST_BYTES:]
-        binary = self.compile(kernel, files)
+        binary = self.compile(kernel, self.files(kernel))
         with suppress(OSError):  # a read-only or full cache costs only time
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as temporary:
@@ -57,6 +64,9 @@ class Compiler(ABC):
 class LoadedKernels(dict[Instance, Loaded], Generic[Loaded]):
     def __init__(self, compiler: Compiler, load: Callable[[bytes], Loaded]) -> None:
         self._compiler, self._load = compiler, load
+
+    def is_compiled(self, kernel: Instance) -> bool:
+        return kernel in self or os.access(self._compiler.cache_path(kernel), os.R_OK)
 
     def require(self, kernels: Iterable[Instance]) -> None:
         """Compile the missing ones side by side."""

@@ -110,6 +110,14 @@ class Cuda(GpuBackend):
             check(cu.cuMemcpyDtoHAsync(address_of(out), address, out.nbytes, self.stream))
             check(cu.cuStreamSynchronize(self.stream))
 
+    def duplicate(self, address: int, source_address: int, nbytes: int) -> None:
+        with self:
+            check(cu.cuMemcpyDtoDAsync(address, source_address, nbytes, self.stream))
+
+    def clear(self, address: int, nbytes: int) -> None:
+        with self:
+            check(cu.cuMemsetD8Async(address, 0, nbytes, self.stream))
+
     def synchronize(self) -> None:
         with self:
             check(cu.cuStreamSynchronize(self.stream))
@@ -122,7 +130,7 @@ class Cuda(GpuBackend):
         return self._blas[stream]
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
-        self.loaded.require(step.kernel for step in steps if isinstance(step, Launch))
+        self.compile(steps)
         launches = _Launches(self, steps, locate)
         if not replayed:
             return launches

@@ -70,7 +70,7 @@ class GpuSim(GpuBackend):
         self.loaded = LoadedKernels(HostCompiler(target), _load)
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
-        self.loaded.require(step.kernel for step in steps if isinstance(step, Launch))
+        self.compile(steps)
         return native.link_on_host(map(self._call, steps), locate, self._threads)
 
     def _call(self, step: Step) -> tuple[int, int, Sequence[Argument]]:

@@ -1,0 +1,127 @@
+"""Running one op on the caller's arrays. All that does not depend on their addresses is worked out once."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from bitlane import ops
+from bitlane.backends import Device, open_device
+from bitlane.backends.steps import Executable
+from bitlane.eager.libraries import HOST, LIBRARIES, Signature
+from bitlane.errors import BitlaneError
+from bitlane.graph import Placer, Plan
+from bitlane.quants import BlockFormat, Packed
+from bitlane.tensor import ALIGNMENT, Buffer, DType, Role, Shape, Tensor, ceil_div
+from bitlane.tensor.layout import byte_span
+
+CACHED_PROGRAMS = 1024
+ADDRESS_CLASSES = 16  # a program serves the addresses that are equal modulo this; every allocator gives multiples
+
+# Called as op(constant, out, *operands) under a trace. `out` is None where the op is to make its own.
+Op = Callable[..., Tensor]
+
+
+class WeightKind(NamedTuple):
+    """What a program must know of weights that Bitlane laid out."""
+
+    device: Device
+    type: BlockFormat | DType
+    shape: Shape
+    nbytes: int
+
+    def operand(self) -> ops.Operand:
+        buffer = Buffer(self.nbytes, Role.WEIGHT, self.device.name)
+        if isinstance(self.type, BlockFormat):
+            return Packed(buffer, self.type, self.shape)
+        return Tensor.dense(buffer, self.shape, self.type)
+
+
+@dataclass(frozen=True, slots=True)
+class _Program:
+    executable: Executable
+    out_shape: Shape
+    arena_shape: Shape | None  # in elements of the first array
+    # For each input, the distances from its address to out's at which the two may share bytes.
+    overlapping: list[range]
+
+
+def call(
+    op: Op, constant: Hashable, arrays: Sequence[Any], out: Any = None, weight: tuple[int, WeightKind] | None = None
+) -> Any:
+    """A new result, and any scratch, come from the first array's library. `weight` is the op's last operand."""
+    addresses = []
+    signatures: list[Hashable] = []
+    for array in arrays if out is None else (*arrays, out):
+        address, signature = LIBRARIES[type(array)].inspect(array)
+        addresses.append(address)
+        signatures += (signature, address % ADDRESS_CLASSES)
+    key = op, constant, weight and weight[1], out is not None
+    program = _program(*key, False, *signatures)
+    first = arrays[0]
+    library = LIBRARIES[type(first)]
+    if out is None:
+        out, address = library.empty(first, program.out_shape)
+        addresses.append(address)
+    else:
+        LIBRARIES[type(out)].before_write(out)
+        for source, distances in zip(addresses, program.overlapping):  # noqa: B905, as a keyword costs 0.2 us
+            if address - source in distances:
+                program = _program(*key, True, *signatures)
+                break
+    if weight:
+        addresses.append(weight[0])
+    if program.arena_shape:
+        _arena, address = library.empty(first, program.arena_shape)
+        addresses.append(address + -address % ALIGNMENT)
+    program.executable.run(addresses, library.stream(first))
+    return out
+
+
+@lru_cache(CACHED_PROGRAMS)
+def _program(
+    op: Op, constant: Hashable, weight: WeightKind | None, has_out: bool, staged: bool, *signatures: Any
+) -> _Program:
+    """A `staged` program finishes its result in the arena before it touches `out`."""
+    views = [_view(*pair) for pair in zip(signatures[::2], signatures[1::2], strict=True)]
+    device = _common_device({view.buffer.device for view in views}, weight)
+    inputs, given = (views[:-1], views[-1]) if has_out else (views, None)
+    if given and given.size and any(n > 1 and not step for n, step in zip(given.shape, given.strides, strict=True)):
+        raise BitlaneError("the destination is broadcast, so its elements share memory; give one that is not")
+    weights = [weight.operand()] if weight else []
+    with ops.trace() as nodes:
+        out = op(constant, None if staged else given, *inputs, *weights)
+        if staged and given:
+            out = ops.copy(out, given)
+    if not given:
+        out.buffer.role, out.buffer.alignment = Role.EXTERNAL, ADDRESS_CLASSES
+    plan = Plan(nodes, Placer([device]))
+    executable = plan.link_external([operand.buffer for operand in (*inputs, out, *weights)])
+    arena_bytes = plan.arena_bytes[device]
+    arena_shape = (ceil_div(arena_bytes + ALIGNMENT, inputs[0].itemsize),) if arena_bytes else None
+    return _Program(executable, out.shape, arena_shape, [_overlapping(view, out) for view in inputs])
+
+
+def _view(signature: Signature, address_class: int) -> Tensor:
+    """The buffer's address counts from the array's first element, whose own address each run supplies."""
+    library, *rest = signature
+    dtype, shape, strides, device = library.describe(*rest)
+    low, high = byte_span(shape, strides, dtype.itemsize)
+    start = (address_class + low) | ADDRESS_CLASSES
+    return Tensor(Buffer(high - low, Role.EXTERNAL, device, low, alignment=start & -start), dtype, shape, strides, -low)
+
+
+def _overlapping(source: Tensor, out: Tensor) -> range:
+    start = source.buffer.address - out.buffer.address
+    return range(start - out.buffer.nbytes + 1, start + source.buffer.nbytes)
+
+
+def _common_device(names: set[str], weight: WeightKind | None) -> Device:
+    if len(names) > 1:
+        raise BitlaneError(f"the arrays are on {' and '.join(sorted(names))}; move them to one device")
+    (name,) = names
+    if not weight:
+        return open_device(name)
+    if name != (HOST if weight.device.shares_host_memory else weight.device.name.partition("@")[0]):
+        raise BitlaneError(f"the weights are on {weight.device} and the arrays on {name}; move either with .to()")
+    return weight.device

@@ -1,0 +1,144 @@
+"""The fusion pass: rewrites that save launches and trips through memory.
+
+Every transient has one writer, so a rule may read a node's operands at any later place in the list. A rewrite is
+kept only if the device that it belongs on has a kernel for it, so fusing never causes a fallback.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
+
+from bitlane import ops
+from bitlane.graph.place import Placer
+from bitlane.ops import Node
+from bitlane.quants import Packed
+from bitlane.tensor import Buffer, Role, Tensor
+
+NodeT = TypeVar("NodeT", bound=Node)
+
+
+class Rewrite(NamedTuple):
+    fused: Node  # takes the place of the node that the rule was given
+    absorbed: Sequence[Node] = ()  # other nodes that must go; those that only lose their readers go by themselves
+
+
+class _Uses:
+    def __init__(self, nodes: Sequence[Node]) -> None:
+        self.writer = {out.buffer: node for node in nodes for out in node.writes()}
+        self.readers: dict[Buffer, list[Node]] = defaultdict(list)
+        for node in nodes:
+            for operand in node.reads():
+                self.readers[operand.buffer].append(node)
+
+    def producer(self, tensor: Tensor, op: type[NodeT]) -> NodeT | None:
+        """The node of this op whose whole result is `tensor`, in any shape."""
+        node = self.writer.get(tensor.buffer)
+        whole = tensor.buffer.role is Role.TRANSIENT and tensor.nbytes == tensor.buffer.nbytes and tensor.is_dense
+        return node if isinstance(node, op) and whole else None
+
+    def private_producer(self, tensor: Tensor, op: type[NodeT]) -> NodeT | None:
+        return self.producer(tensor, op) if len(self.readers[tensor.buffer]) == 1 else None
+
+
+def _conv_update(conv: ops.CausalConv, uses: _Uses) -> Rewrite | None:
+    concat = uses.producer(conv.window, ops.Concat)
+    match concat, uses.readers[conv.window.buffer]:
+        case ops.Concat(parts=(state, x), axis=1), [_, ops.Copy() as keep]:
+            if (keep.out, keep.source) == (state, conv.window[:, x.shape[1] :]):
+                fused = ops.ConvUpdate(out=conv.out, taps=conv.taps, bias=conv.bias, silu=conv.silu, state=state, x=x.T)
+                return Rewrite(fused, [keep])
+    return None
+
+
+def _conv_gates(product: ops.Mul, uses: _Uses) -> Rewrite | None:
+    conv = uses.private_producer(product.b, ops.ConvUpdate)
+    if conv and (gated := uses.producer(conv.x, ops.Mul)):
+        return Rewrite(replace(conv, out=product.out, output_gate=product.a, input_gate=gated.a, x=gated.b), [conv])
+    return None
+
+
+def _prepare_attention(q: ops.Rope, uses: _Uses) -> Rewrite | None:
+    """The model stores its keys and values first, so the queries' rope stands after all three."""
+    match uses.readers[q.out.buffer]:
+        case [ops.Attention(keys=keys, values=values)]:
+            stores = uses.writer[keys.buffer], uses.writer[values.buffer]
+        case _:
+            return None
+    match stores:
+        case ops.StoreCache(x=rotated), ops.StoreCache(x=v) if k := uses.producer(rotated, ops.Rope):
+            fused = ops.PrepareAttention(q.out, keys, values, q.x, k.x, v, q.frequencies, q.position, q.adjacent)
+            q_norm, k_norm = uses.producer(q.x, ops.RmsNorm), uses.producer(k.x, ops.RmsNorm)
+            if q_norm and k_norm:
+                fused = replace(fused, q=q_norm.x, k=k_norm.x, q_norm=q_norm.weight, k_norm=k_norm.weight, eps=q_norm.eps)
+            return Rewrite(fused, stores)
+    return None
+
+
+def _gate(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
+    if gated := uses.private_producer(projection.x, ops.SiluMul):
+        gate, x = gated.a.try_reshape(*projection.x.shape), gated.b.try_reshape(*projection.x.shape)
+        if gate and x:
+            return Rewrite(replace(projection, gate=gate, x=x))
+    return None
+
+
+def _norm(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
+    norm = uses.producer(projection.x, ops.RmsNorm)
+    if norm and (x := norm.x.try_reshape(*projection.x.shape)):
+        return Rewrite(replace(projection, x=x, norm=norm.weight, eps=norm.eps))
+    return None
+
+
+def _residual(total: ops.Add, uses: _Uses) -> Rewrite | None:
+    if (product := uses.private_producer(total.b, ops.MulMat)) and not product.residual:
+        return Rewrite(replace(product, outs=(total.out,), residual=total.a), [product])
+    if (mix := uses.private_producer(total.b, ops.MixExperts)) and not mix.residual:
+        return Rewrite(replace(mix, out=total.out, residual=total.a), [mix])
+    return None
+
+
+def _shared_input(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
+    def source(node: ops.Projection) -> tuple[object, ...]:
+        weight = node.weights[0]
+        rest = {field: value for field, value in vars(node).items() if field not in ("outs", "weights")}
+        return rest, isinstance(weight, Packed), weight.buffer.device
+
+    readers = dict.fromkeys(uses.readers[projection.x.buffer])
+    group = [node for node in readers if isinstance(node, ops.Projection) and source(node) == source(projection)]
+    if len(group) < 2 or group[0] is not projection:
+        return None
+    outs, weights = sum((node.outs for node in group), ()), sum((node.weights for node in group), ())
+    return Rewrite(replace(projection, outs=outs, weights=weights), group[1:])
+
+
+# One pass each, in this order.
+RULES: list[tuple[type[Node], Callable[[Any, _Uses], Rewrite | None]]] = [
+    (ops.CausalConv, _conv_update),
+    (ops.Mul, _conv_gates),
+    (ops.Rope, _prepare_attention),
+    (ops.Add, _residual),
+    (ops.Projection, _gate),
+    (ops.Projection, _shared_input),
+    (ops.Projection, _norm),
+]
+
+
+def fuse(nodes: Sequence[Node], placer: Placer) -> list[Node]:
+    for op, rule in RULES:
+        if matches := [node for node in nodes if isinstance(node, op)]:
+            uses = _Uses(nodes)
+            rewrites = {node: new for node in matches if (new := rule(node, uses)) and placer.accepts(new.fused)}
+            absorbed = {node for rewrite in rewrites.values() for node in rewrite.absorbed}
+            nodes = [rewrites[node].fused if node in rewrites else node for node in nodes if node not in absorbed]
+    return _without_unread(nodes)
+
+
+def _without_unread(nodes: Sequence[Node]) -> list[Node]:
+    kept: list[Node] = []
+    read: set[Buffer] = set()
+    for node in reversed(nodes):
+        if any(out.buffer in read or out.buffer.role is not Role.TRANSIENT for out in node.writes()):
+            kept.append(node)
+            read.update(operand.buffer for operand in node.reads())
+    return kept[::-1]

@@ -1,0 +1,35 @@
+"""Mamba (Gu and Dao, 2023): a selective state space in every layer, and no attention."""
+
+from bitlane import ops
+from bitlane.models.decoder import Decoder
+from bitlane.models.layers import Linear, Norm, ShortConv
+from bitlane.models.parameters import Parameters
+from bitlane.tensor import Tensor
+
+
+class Layer:
+    def __init__(self, p: Parameters) -> None:
+        self.inner = inner = p.count("ssm.inner_size")
+        self.rank, self.state_size = p.count("ssm.time_step_rank"), p.count("ssm.state_size")
+
+        self.norm = Norm(p, "attn_norm")
+        self.project = Linear(p, "ssm_in", 2 * inner, p.width)
+        self.conv = ShortConv(p, "ssm_conv1d", inner, p.count("ssm.conv_kernel", least=2), silu=True)
+        self.select = Linear(p, "ssm_x", self.rank + 2 * self.state_size, inner)
+        self.dt, self.dt_bias = p.matrix("ssm_dt.weight", inner, self.rank), p.vector("ssm_dt.bias", inner)
+        self.a, self.d = p.vector("ssm_a", inner, self.state_size), p.vector("ssm_d", inner)
+        self.state = p.state("scan_state", inner, self.state_size)
+        self.out = Linear(p, "ssm_out", p.width, inner)
+
+    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
+        u, gate = self.project(self.norm(x)).split(self.inner, self.inner)
+        u = self.conv(u)
+        low_rank_dt, b, c = self.select(u).split(self.rank, self.state_size, self.state_size)
+        dt = ops.mul_mat(self.dt, low_rank_dt)
+        y = ops.selective_scan(self.state, u, dt=dt, dt_bias=self.dt_bias, a=self.a, b=b, c=c, d=self.d)
+        return ops.add(x, self.out(ops.silu_mul(gate, y)))
+
+
+def build(p: Parameters) -> Decoder:
+    p.require("ssm.dt_b_c_rms", False)
+    return Decoder(p, Layer)
