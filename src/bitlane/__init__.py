@@ -4,7 +4,8 @@ The names here, and `bitlane.torch`, are public. All others are private.
 """
 
 from bitlane.eager import QTensor, concat, copy, mul_mat
+from bitlane.engine import load
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import read_gguf
 
-__all__ = ["BitlaneError", "QTensor", "concat", "copy", "mul_mat", "read_gguf"]
+__all__ = ["BitlaneError", "QTensor", "concat", "copy", "load", "mul_mat", "read_gguf"]

@@ -42,6 +42,9 @@ class Plan:
     def fallbacks(self) -> list[Placed]:
         return [placed for placed in self.placed if placed.device is not placed.home]
 
+    def steps_on(self, device: Device) -> list[Step]:
+        return [step for placed, steps in self.steps.items() if placed.device is device for step in steps]
+
     def link_external(self, externals: Sequence[Buffer]) -> Executable:
         """For a plan on one device. A run takes the addresses of `externals`, then of an arena if it needs one."""
         (device,) = self.offsets
@@ -52,7 +55,7 @@ class Plan:
                 return Location(self.offsets[device][buffer], len(externals))
             return Location(buffer.address, slots.get(buffer))
 
-        return device.link([step for steps in self.steps.values() for step in steps], locate)
+        return device.link(self.steps_on(device), locate)
 
 
 @dataclass

@@ -65,9 +65,7 @@ class Inputs:
             case.build(self)
         for buffer in {out.buffer: None for node in nodes for out in node.writes()}:
             if buffer.role is Role.TRANSIENT:
-                memory = self._guarded(np.full(buffer.nbytes, POISON, np.uint8), Role.PORT)
-                buffer.role, buffer.device, buffer.address = memory.role, memory.device, memory.address
-                buffer.owner = memory.owner
+                buffer.back_with(self._guarded(np.full(buffer.nbytes, POISON, np.uint8), Role.PORT))
         return nodes
 
     def _guarded(self, array: Array, role: Role) -> Buffer:

@@ -23,3 +23,8 @@ class Buffer:
     owner: object = None  # keeps the memory at `address` alive
     alignment: int = ALIGNMENT
     name: str = ""
+
+    def back_with(self, memory: "Buffer") -> None:
+        """Give memory to a buffer that tensors already refer to."""
+        self.nbytes, self.role, self.device = memory.nbytes, memory.role, memory.device
+        self.address, self.owner = memory.address, memory.owner

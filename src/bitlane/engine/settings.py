@@ -1,0 +1,42 @@
+"""How a model is to be run."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from numbers import Integral
+
+from bitlane.errors import BitlaneError
+
+MAX_CONTEXT, MAX_MICRO_BATCH = 2**24, 8192
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """None leaves a choice to the engine."""
+
+    device: str = "auto"
+    strict: bool = False
+    threads: int | None = None
+    context: int | None = None
+    gpu_layers: int | None = None
+    n_cpu_moe: int = 0
+    micro_batch: int | None = None
+    fuse: bool = True
+    disabled: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        require_count("context", self.context, 1, MAX_CONTEXT)
+        require_count("gpu_layers", self.gpu_layers, 0)
+        require_count("n_cpu_moe", self.n_cpu_moe, 0)
+        require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
+
+    @property
+    def is_strict(self) -> bool:
+        return self.strict or os.environ.get("BITLANE_STRICT", "0") not in ("", "0")
+
+
+def require_count(name: str, value: object, least: int, most: int | None = None) -> None:
+    """None passes."""
+    if value is None or (isinstance(value, Integral) and least <= int(value) <= (most or int(value))):
+        return
+    raise BitlaneError(f"{name} is {value!r}; give a whole number from {least}" + (f" to {most:,}" if most else " up"))
