@@ -13,7 +13,7 @@ import psutil
 
 from bitlane._executor import address_of
 from bitlane.backends.kernel import Kernel
-from bitlane.backends.steps import Executable, Locate, Location, Step
+from bitlane.backends.steps import Executable, Locate, Location, Step, seconds_of
 from bitlane.errors import OutOfMemory
 from bitlane.ops import Operand
 from bitlane.quants import BlockFormat, Packed
@@ -115,6 +115,10 @@ class Device(ABC):
         """Run steps once, and wait. Their buffers must all have addresses."""
         self.link(steps, lambda buffer: Location(buffer.address)).run((), None)
         self.synchronize()
+
+    def time_each(self, groups: Sequence[Sequence[Step]], locate: Locate) -> list[float]:
+        """Run the groups of steps in order, and return the seconds of each."""
+        return [seconds_of(executable) for executable in [self.link(steps, locate) for steps in groups]]
 
     def __str__(self) -> str:
         return self.name

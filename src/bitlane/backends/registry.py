@@ -1,9 +1,12 @@
 """Devices by name: KIND[:INDEX][@VARIANT]. A variant is a CPU's instruction set, or the GPU to plan for."""
 
+import logging
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import cache
+from itertools import count
+from pathlib import Path
 
 from bitlane._executor import instruction_sets
 from bitlane.backends.cpu.backend import CpuBackend
@@ -15,6 +18,7 @@ from bitlane.backends.reference import Reference
 from bitlane.errors import BitlaneError
 
 MAX_THREADS = 1024
+UNAVAILABLE = "not available"
 
 
 def open_device(name: str, threads: int | None = None) -> Device:
@@ -24,9 +28,7 @@ def open_device(name: str, threads: int | None = None) -> Device:
     parts = re.fullmatch(r"([a-z-]+)(?::(\d+))?(?:@(\w+))?", str(name))
     match parts and parts.groups(""):
         case ("auto", "", ""):
-            with suppress(BitlaneError):
-                return _cuda(0, "")
-            return open_device("cpu", threads)
+            return _first_gpu() or open_device("cpu", threads)
         case ("cpu", "", isa):
             return _cpu(isa or os.environ.get("BITLANE_ISA") or instruction_sets()[0], threads)
         case ("cuda", index, target):
@@ -36,6 +38,35 @@ def open_device(name: str, threads: int | None = None) -> Device:
         case ("reference", "", ""):
             return _reference()
     raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], gpu-sim or reference")
+
+
+def survey() -> Iterator[tuple[str, str]]:
+    """Each device's name, with what it is or why it cannot be used."""
+
+    def described(name: str) -> tuple[str, str]:
+        try:
+            return name, open_device(name).description
+        except BitlaneError as error:
+            return name, f"{UNAVAILABLE}: {error}"
+
+    yield described("cpu")
+    for index in count():
+        name, description = described(f"cuda:{index}")
+        if index == 0 or not description.startswith(UNAVAILABLE):
+            yield name, description
+        if description.startswith(UNAVAILABLE):
+            break
+    yield from map(described, ("gpu-sim", "reference"))
+
+
+@cache
+def _first_gpu() -> Device | None:
+    try:
+        return _cuda(0, "")
+    except BitlaneError as error:
+        if Path("/dev/nvidiactl").exists():
+            logging.getLogger("bitlane").warning(f"using the CPU, though an NVIDIA driver is present: {error}")
+        return None
 
 
 @cache

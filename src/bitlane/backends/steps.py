@@ -1,6 +1,7 @@
 """What plans are made of, and how their arguments reach native code."""
 
 import struct
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol, TypeAlias
@@ -38,6 +39,13 @@ Locate: TypeAlias = Callable[[Buffer], Location]
 class Executable(Protocol):
     def run(self, addresses: Sequence[int], stream: int | None) -> None:
         """Start the steps, on the device's own stream if none is given."""
+
+
+def seconds_of(executable: Executable) -> float:
+    """For one that has finished when it returns."""
+    started = time.perf_counter()
+    executable.run((), None)
+    return time.perf_counter() - started
 
 
 @dataclass

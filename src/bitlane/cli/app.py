@@ -1,10 +1,20 @@
 """The list of commands, and how a failure reaches the user."""
 
+import io
+import logging
 import sys
 
 import typer
 
+from bitlane.cli.bench import bench
+from bitlane.cli.convert import convert
+from bitlane.cli.devices import devices
+from bitlane.cli.explain import explain
+from bitlane.cli.output import printable
 from bitlane.cli.perf_ops import perf_ops
+from bitlane.cli.perplexity import perplexity
+from bitlane.cli.profile import profile
+from bitlane.cli.run import run
 from bitlane.cli.test_ops import test_ops
 from bitlane.errors import BitlaneError
 
@@ -13,14 +23,20 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (test_ops, perf_ops):
+for command in (run, bench, perplexity, explain, profile, convert, devices, test_ops, perf_ops):
     app.command()(command)
 
 
 def main() -> None:
+    warnings = logging.StreamHandler()
+    warnings.setFormatter(logging.Formatter("bitlane: %(message)s"))
+    logging.getLogger("bitlane").addHandler(warnings)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the locale cannot
     try:
         app(prog_name="bitlane")
-    except BitlaneError as error:
-        sys.exit(f"bitlane: {error}")
+    except (BitlaneError, OSError) as error:
+        sys.exit(f"bitlane: {printable(str(error))}")

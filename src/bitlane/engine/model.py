@@ -38,6 +38,13 @@ class Speeds:
     tokens: int = 0
     seconds: float = 0.0
 
+    def report(self, bytes_a_token: int) -> str:
+        reading, writing = self.prompt_tokens / (self.prompt_seconds or 1), self.tokens / (self.seconds or 1)
+        return (
+            f"prompt: {self.prompt_tokens} tokens, {reading:.1f} tokens/s; "
+            f"generation: {self.tokens} tokens, {writing:.1f} tokens/s, {writing * bytes_a_token / 1e9:.1f} GB/s"
+        )
+
 
 class Model:
     """Make one with `load`. It remembers what it last read, and a prompt that starts the same resumes from there."""
@@ -145,7 +152,7 @@ class Model:
             raise BitlaneError(f"token id {unknown[0]} is out of range; give ids from 0 to {vocabulary - 1}")
         if len(ids) > context:
             raise BitlaneError(
-                f"the prompt has {len(ids):,} tokens and the context holds {context:,}; shorten it, or raise -c (context=)"
+                f"the prompt has {len(ids):,} tokens, the context {context:,}; cut it, or raise -c (context=)"
             )
         return list(ids.tolist())
 

@@ -17,6 +17,7 @@ from bitlane.engine.snapshots import Snapshots
 from bitlane.errors import OutOfMemory
 from bitlane.files.gguf_file import GgufFile, require_model
 from bitlane.graph import Arenas, Placer, Plan, Program, fuse
+from bitlane.graph.select import require_kernels
 from bitlane.models.parameters import Parameters
 from bitlane.ops.attention import CACHE_TILE
 from bitlane.ops.top_k import MAX_CANDIDATES
@@ -40,6 +41,7 @@ class Runner:
         self.decoder, self.needs = models.build(parameters), parameters.needs
         order = dict.fromkeys((self.device, self.budget.host, open_device("reference")))
         self.placer = Placer(list(order), settings.disabled, settings.is_strict)
+        require_kernels(settings.disabled, self.placer.devices)
         self._arenas, self._warned = Arenas(), False
         self._programs: dict[tuple[int, bool], Program] = {}
         try:
@@ -47,7 +49,8 @@ class Runner:
             self.program(self.micro_batch)  # first, as its arena is the largest
             self.program(1)
         except OutOfMemory as error:
-            raise OutOfMemory(*error.args[:3], remedy(self.device)) from None
+            name, needed, free, _ = error.args
+            raise OutOfMemory(name, needed, free, remedy(self.placer.device_named(name))) from None
 
     def _wanted(self) -> Budget:
         """A first build checks the file, and gives the sizes."""
@@ -82,6 +85,11 @@ class Runner:
     @cached_property
     def _all_logits(self) -> Tensor:
         return self._last.zeros((self.all_logits_batch, self.decoder.vocabulary), F32, Role.PORT)
+
+    @property
+    def bytes_a_token(self) -> int:
+        """What a decode step must read and write, apart from the cache."""
+        return sum(placed.node.bytes_moved() for placed in self.program(1).plan.placed)
 
     def plan(self, tokens: int, all_logits: bool = False) -> Plan:
         position, ids = self._inputs[:1], self._inputs[1 : 1 + tokens]

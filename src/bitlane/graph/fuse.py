@@ -70,7 +70,9 @@ def _prepare_attention(q: ops.Rope, uses: _Uses) -> Rewrite | None:
             fused = ops.PrepareAttention(q.out, keys, values, q.x, k.x, v, q.frequencies, q.position, q.adjacent)
             q_norm, k_norm = uses.producer(q.x, ops.RmsNorm), uses.producer(k.x, ops.RmsNorm)
             if q_norm and k_norm:
-                fused = replace(fused, q=q_norm.x, k=k_norm.x, q_norm=q_norm.weight, k_norm=k_norm.weight, eps=q_norm.eps)
+                fused = replace(
+                    fused, q=q_norm.x, k=k_norm.x, q_norm=q_norm.weight, k_norm=k_norm.weight, eps=q_norm.eps
+                )
             return Rewrite(fused, stores)
     return None
 
@@ -113,7 +115,7 @@ def _shared_input(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
 
 
 # One pass each, in this order.
-RULES: list[tuple[type[Node], Callable[[Any, _Uses], Rewrite | None]]] = [
+RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.CausalConv, _conv_update),
     (ops.Mul, _conv_gates),
     (ops.Rope, _prepare_attention),

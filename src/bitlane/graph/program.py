@@ -1,13 +1,14 @@
 """Plans, and the programs that are linked from them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 
 from bitlane.backends import Device
-from bitlane.backends.steps import Executable, Locate, Location, Step
+from bitlane.backends.steps import Executable, Locate, Location, Step, seconds_of
 from bitlane.graph.memory import Arenas, plan_arena
 from bitlane.graph.place import Placed, Placer, Transfer
 from bitlane.ops import Node
@@ -81,23 +82,38 @@ class Program:
         self.plan = plan  # it keeps the operands alive
         self._arenas = {device: arenas.reserve(device, size) for device, size in plan.arena_bytes.items()}
         self._stages: list[Executable] = []
-        for device, items in groupby(plan.items, lambda item: item.device if isinstance(item, Placed) else None):
+        for device, items in self._runs():
             if device:
-                steps = [step for item in items if isinstance(item, Placed) for step in plan.steps[item]]
-                self._stages.append(device.link(steps, self.locator(device), replayed=True))
+                steps = [step for placed in items for step in plan.steps[placed]]
+                self._stages.append(device.link(steps, self._locator(device), replayed=True))
             else:
-                self._stages += [self.link_transfer(item) for item in items if isinstance(item, Transfer)]
+                self._stages += map(self._link_transfer, items)
 
-    def locator(self, device: Device) -> Locate:
+    def _runs(self) -> Iterator[tuple[Device | None, list[Any]]]:
+        """Runs of placed nodes with their device, and runs of transfers with None."""
+        runs = groupby(self.plan.items, lambda item: item.device if isinstance(item, Placed) else None)
+        return ((device, list(items)) for device, items in runs)
+
+    def _locator(self, device: Device) -> Locate:
         base, offsets = self._arenas[device].address, self.plan.offsets[device]
         return lambda buffer: Location(base + offsets[buffer] if buffer in offsets else buffer.address)
 
-    def link_transfer(self, transfer: Transfer) -> Executable:
-        source = self.locator(transfer.source_device)(transfer.source).address
-        destination = self.locator(transfer.device)(transfer.destination).address
+    def _link_transfer(self, transfer: Transfer) -> Executable:
+        source = self._locator(transfer.source_device)(transfer.source).address
+        destination = self._locator(transfer.device)(transfer.destination).address
         return _Send(transfer.source_device, source, transfer.device, destination, transfer.source.nbytes)
 
     def run(self) -> None:
         """Start the work. Reading a result waits for it."""
         for stage in self._stages:
             stage.run((), None)
+
+    def run_timed(self) -> list[tuple[Placed | Transfer, float]]:
+        """Run, and return each item's seconds. Kernels that overlap in a plain run cannot here."""
+        seconds = []
+        for device, items in self._runs():
+            if device:
+                seconds += device.time_each([self.plan.steps[placed] for placed in items], self._locator(device))
+            else:
+                seconds += [seconds_of(self._link_transfer(transfer)) for transfer in items]
+        return list(zip(self.plan.items, seconds, strict=True))

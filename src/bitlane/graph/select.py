@@ -1,10 +1,11 @@
 """Choosing a node's kernel on one device, with dense copies of the operands that it cannot read as they are."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from bitlane.backends import Device, Kernel
+from bitlane.errors import BitlaneError
 from bitlane.ops import Copy, Node
 from bitlane.tensor import Tensor
 
@@ -21,6 +22,12 @@ class Selection:
     @property
     def reason(self) -> str:
         return "; ".join(f"{name}: {reason}" for name, reason in self.refusals) or "it has no kernel for the op"
+
+
+def require_kernels(names: Collection[str], devices: Sequence[Device]) -> None:
+    known = dict.fromkeys([DENSIFY, *(kernel.name for device in devices for kernel in device.kernels)])
+    if unknown := [name for name in names if name not in known]:
+        raise BitlaneError(f"{devices[0]} has no kernel {unknown[0]!r} to disable; give one of {', '.join(known)}")
 
 
 def select(node: Node, device: Device, disabled: Collection[str]) -> Selection:

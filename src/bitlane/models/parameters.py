@@ -86,7 +86,7 @@ class Parameters:
             raise self.unusable(f"the tensor {self.prefix}{name} is missing")
         stored = self.file.stored[self.prefix + name]
         # Converters differ on axes of one.
-        if shape and [n for n in stored.shape if n != 1] != [n for n in shape if n != 1] or not stored.blocks.size:
+        if (shape and [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]) or not stored.blocks.size:
             raise self.unusable(f"the tensor {stored.name} has shape {stored.shape}, not {shape or 'a matrix'}")
         return stored
 
@@ -126,4 +126,6 @@ class Parameters:
         return BitlaneError(f"cannot run {self.file.path}: {cause}; download or convert it again")
 
     def unsupported(self, feature: str) -> BitlaneError:
-        return BitlaneError(f"{self.file.path} needs {feature}, which Bitlane does not implement; use a file without it")
+        return BitlaneError(
+            f"{self.file.path} needs {feature}, which Bitlane does not implement; use a file without it"
+        )

@@ -22,7 +22,9 @@ class MixtureOfExperts:
         if p.has("ffn_gate_up_exps.weight"):
             self.gate_and_up = [p.matrix("ffn_gate_up_exps.weight", experts, 2 * hidden, p.width)]
         else:
-            self.gate_and_up = [p.matrix(f"ffn_{half}_exps.weight", experts, hidden, p.width) for half in ("gate", "up")]
+            self.gate_and_up = [
+                p.matrix(f"ffn_{half}_exps.weight", experts, hidden, p.width) for half in ("gate", "up")
+            ]
         self.down = p.matrix("ffn_down_exps.weight", experts, p.width, hidden)
         self.shared = FeedForward(p, "_shexp", "expert_shared_feed_forward_length")
         self.shared_gate = Linear(p, "ffn_gate_inp_shexp", 1, p.width)

@@ -3,7 +3,8 @@
 import ctypes
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import pairwise, zip_longest
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -132,15 +133,36 @@ class Cuda(GpuBackend):
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         self.compile(steps)
         launches = _Launches(self, steps, locate)
-        if not replayed:
-            return launches
+        return self._recorded(steps, lambda stream: launches.run((), stream)) if replayed else launches
+
+    def time_each(self, groups: Sequence[Sequence[Step]], locate: Locate) -> list[float]:
+        """With events inside one graph, so that the host's pace does not show."""
+        executables = [self.link(steps, locate) for steps in groups]
+        with self:
+            events = [check(cu.cuEventCreate(0)) for _ in range(len(groups) + 1)]
+
+            def enqueue(stream: int) -> None:
+                for event, executable in zip_longest(events, executables):
+                    check(cu.cuEventRecordWithFlags(event, stream, cu.CUevent_record_flags.CU_EVENT_RECORD_EXTERNAL))
+                    if executable:
+                        executable.run((), stream)
+
+            graph = self._recorded([step for steps in groups for step in steps], enqueue)
+            graph.run((), None)
+            self.synchronize()
+            seconds = [check(cu.cuEventElapsedTime(*pair)) / 1e3 for pair in pairwise(events)]
+            for event in events:
+                check(cu.cuEventDestroy(event))
+        return seconds
+
+    def _recorded(self, steps: Sequence[Step], enqueue: Callable[[int], None]) -> Executable:
         stream = self._recording_stream
         with self._recording, self:
             if any(isinstance(step, Gemm) for step in steps):
                 self.blas(stream)
             check(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             try:
-                launches.run((), stream)
+                enqueue(stream)
             finally:
                 ended = cu.cuStreamEndCapture(stream)
             graph = check(ended)

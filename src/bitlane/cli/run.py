@@ -1,0 +1,99 @@
+"""bitlane run"""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from typer import Option
+
+from bitlane.cli.model_options import Context, ModelOptions, with_model_options
+from bitlane.cli.output import printable
+from bitlane.engine import Model
+from bitlane.errors import BitlaneError
+from bitlane.text.chat import TEMPLATE_KEY
+from bitlane.text.prompts import read_text
+
+Messages = list[dict[str, str]]
+
+
+@with_model_options
+def run(
+    options: ModelOptions,
+    prompt: Annotated[str | None, Option("-p", "--prompt", help="Answer this and exit.")] = None,
+    file: Annotated[str | None, Option("-f", "--file", help="Read the prompt from a file; - is stdin.")] = None,
+    system: Annotated[str | None, Option("-sys", "--system-prompt", help="The system message.")] = None,
+    interactive: Annotated[bool, Option("-i", "-cnv", "--interactive", help="Chat, a line of stdin a turn.")] = False,
+    raw: Annotated[bool, Option("-no-cnv", "--no-conversation", help="Do without the chat template.")] = False,
+    thinking: Annotated[bool | None, Option("--thinking/--no-thinking", help="For models that think.")] = None,
+    predict: Annotated[int, Option("-n", "--predict", "--n-predict", min=-1, help="Most tokens; -1 is any.")] = -1,
+    context: Context = None,
+    temp: Annotated[float, Option(help="Temperature; 0 is greedy.")] = 0.8,
+    top_k: Annotated[int, Option(help="0 turns it off.")] = 40,
+    top_p: Annotated[float, Option(help="1 turns it off.")] = 0.95,
+    min_p: Annotated[float, Option(help="0 turns it off.")] = 0.05,
+    presence_penalty: Annotated[float, Option(help="Taken from the logits of tokens already generated.")] = 0.0,
+    stop: Annotated[list[str] | None, Option("--stop", "-r", "--reverse-prompt", help="Repeatable.")] = None,
+    seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a new one each time.")] = -1,
+) -> None:
+    """Answer one prompt, from -p, -f or a pipe, or else chat."""
+    if prompt is not None and file is not None:
+        raise BitlaneError("both -p and -f give a prompt; give one of them")
+    if file is not None or (prompt is None and not interactive and not sys.stdin.isatty()):
+        prompt = read_text("-" if file is None else file)
+    runner = options.open(context)
+    model = Model(runner)
+    raw = raw or (TEMPLATE_KEY not in runner.file.metadata and system is None)
+    sampling: dict[str, Any] = {"temperature": temp, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    sampling |= {"presence_penalty": presence_penalty, "stop": stop or (), "seed": None if seed < 0 else seed}
+    sampling["max_tokens"] = None if predict < 0 else predict
+    print(f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}", file=sys.stderr)
+
+    def answer(messages: Messages) -> str:
+        if raw:
+            reply = _show(model.generate(messages[-1]["content"], **sampling))
+        else:
+            reply = _show(model.chat(messages, thinking=thinking, **sampling))
+        print(model._speeds.report(runner.bytes_a_token), file=sys.stderr)
+        return reply
+
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    if prompt is not None:
+        _take_turn(messages, prompt, answer)
+    if prompt is None or interactive:
+        _chat(messages, answer)
+
+
+def _take_turn(messages: Messages, text: str, answer: Callable[[Messages], str]) -> None:
+    asked = {"role": "user", "content": text}
+    messages += [asked, {"role": "assistant", "content": answer([*messages, asked])}]
+
+
+def _chat(messages: Messages, answer: Callable[[Messages], str]) -> None:
+    """Ctrl-C drops the turn in progress, or leaves if there is none."""
+    with suppress(ImportError):
+        import readline  # noqa: F401, as importing it gives input() line editing
+    print("Type a message. /clear forgets the chat, and /exit or Ctrl-D leaves.", file=sys.stderr)
+    opening = [message for message in messages if message["role"] == "system"]
+    with suppress(EOFError):
+        while (text := input("\n> ")).strip() != "/exit":
+            try:
+                if text.strip() == "/clear":
+                    messages[:] = opening
+                elif text.strip():
+                    _take_turn(messages, text, answer)
+            except KeyboardInterrupt:
+                print("interrupted", file=sys.stderr)
+            except BitlaneError as error:
+                print(f"bitlane: {printable(str(error))}", file=sys.stderr)
+
+
+def _show(pieces: Iterator[str]) -> str:
+    reply = ""
+    try:
+        for piece in pieces:
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+            reply += piece
+    finally:
+        print(flush=True)
+    return reply
