@@ -153,10 +153,11 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
   // Even turns are keys, and odd turns their values.
   const auto fetch = [&](int turn) {
     if (batch_of(turn) < batches) {
-      const f16* from = (turn % 2 ? cache.values : cache.keys)[key_head] + i64(batch_of(turn)) * BATCH * SIZE;
-      Row* const slot = ring + u32(turn) % SLOTS * BATCH;
+      const f16* from =
+          (turn % 2 ? cache.values : cache.keys)[key_head] + i64(batch_of(turn)) * BATCH * SIZE + threadIdx.x * 8;
+      Row* const to = ring + u32(turn) % SLOTS * BATCH + sweep.top;
       sweep.template over<BATCH>(
-          0, BATCH, [&](int, int row) { copy_async(slot[row].at + sweep.column, from + row * SIZE + sweep.column); });
+          0, BATCH, [&](int n, int) { copy_async(to[n * STEP].at + sweep.column, from + n * STEP * SIZE); });
     }
     commit_copies();
   };

@@ -1,0 +1,171 @@
+"""What the shared cases leave out: the plans of other GPUs, split caches, replays, and NVRTC."""
+
+import numpy as np
+import pytest
+
+from bitlane import ops
+from bitlane.backends import open_device
+from bitlane.backends.gpu.device import SHARED_PER_BLOCK, named_target
+from bitlane.backends.gpu.nvrtc import Nvrtc
+from bitlane.backends.gpu.sim import GpuSim
+from bitlane.backends.native import KERNEL_SOURCES
+from bitlane.graph import Placer, Plan
+from bitlane.harness.case import Case, Inputs
+from bitlane.harness.cases import layers
+from bitlane.harness.check import check, link, nmse
+from bitlane.tensor import F16, F32, I32, Tensor
+
+H100_MULTIPROCESSORS = 132
+
+
+def simulated(target):
+    """With as many multiprocessors as a real card, so that plans split as they do there."""
+    return GpuSim(f"gpu-sim@{target}", named_target(target, H100_MULTIPROCESSORS))
+
+
+def passes(case, device, disabled=()):
+    outcome = check(case, device, {"densify", *disabled})
+    assert outcome.status == "OK", outcome
+    return outcome.kernels
+
+
+def strided_top_k(period):
+    """The best logits lie `period` apart, so that few threads own all of them."""
+
+    def build(on):
+        logits = on.random(lambda rng: np.float32(rng.random(9000) + 10 * (np.arange(9000) % period < 2)))
+        ops.top_k(logits, on.array(np.zeros(9000, np.float32)), Tensor.empty((64,)), Tensor.empty((64,), I32))
+
+    return Case("top_k", f"best {period} apart", build, 1e-30)
+
+
+AWKWARD = [
+    layers.rms_norm(3, 3, 101),
+    layers.rope(5, 3, 100, 38, 1_000_000, adjacent=False),
+    layers.attention(5, 10, 2, 96, 290, gate=True),
+    *(layers.conv_update(n, 131, "lfm2") for n in (3, 16, 17)),
+    *(layers.delta_rule(n, 1, 5, 32) for n in (7, 8, 32, 33)),
+    *(layers.selective_scan(n, 21) for n in (8, 9, 32, 33)),
+    layers.selective_scan(40, 7, 64),
+    layers.route(3, 256, 32),
+    layers.mix_experts(3, 2, 301, residual=True),
+    layers.top_k(270_000, 64),
+    *(strided_top_k(period) for period in (128, 1024)),
+]
+
+
+@pytest.mark.parametrize("case", AWKWARD, ids=str)
+def test_awkward_sizes_need_no_dense_copy(case, gpu):
+    passes(case, gpu)
+
+
+def test_the_recurrent_delta_rule_takes_a_prompt_too(gpu):
+    assert passes(layers.delta_rule(40, 1, 2, 32), gpu, {"delta_rule_chunked"}) == ("delta_rule_recurrent",)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*(layers.attention(n, 6, 1, 256, 150, gate=True) for n in (1, 13)), layers.delta_rule(75, 1, 2, 128)],
+    ids=str,
+)
+def test_plans_for_64_kilobytes_of_shared_memory(case):
+    passes(case, simulated("sm_75"))
+
+
+@pytest.mark.parametrize("tokens", [1, 24])
+def test_one_attention_program_serves_every_depth_and_repeats_itself(tokens, gpu):
+    def program_on(device, drawn):
+        on = Inputs(device, drawn)
+        position = on.array(np.zeros(1, np.int32))
+        keys, values = (on.normal(1, 2048, 256, dtype=F16) for _ in range(2))
+        out, q = (on.normal(tokens, 6, 256) for _ in range(2))
+        program = link([ops.Attention(out, q, keys, values, position, None)], device)
+
+        def run(depth):
+            device.write(position.buffer.address, np.array([depth], np.int32))
+            program.run()
+            return device.download(out)
+
+        return run
+
+    drawn = []
+    device = simulated("sm_90") if isinstance(gpu, GpuSim) else gpu
+    actual, expected = program_on(device, drawn), program_on(open_device("reference"), drawn)
+    for depth in (2048 - tokens, 0, 63, 64, 127, 128, 250):
+        assert nmse(actual(depth), expected(depth)) < layers.HALF_BOUND, depth
+    assert actual(300).tobytes() == actual(300).tobytes()
+
+
+class Shapes(Inputs):
+    """Operands with no memory, for plans that never run."""
+
+    def normal(self, *shape, dtype=F32, **_):
+        return Tensor.empty(shape, dtype)
+
+
+def plan_of(case, device):
+    with ops.trace() as nodes:
+        case.build(Shapes(device, []))
+    return Plan(nodes, Placer([device], {"densify"}))
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 2048])
+def test_attention_takes_no_more_scratch_as_the_context_grows(tokens):
+    def scratch(depth):
+        plan = plan_of(layers.attention(tokens, 16, 4, 256, depth), simulated("sm_90"))
+        (placed,) = plan.placed
+        operands = {operand.buffer for _, operand in placed.node.operands()}
+        return sum(buffer.nbytes for step in plan.steps[placed] for buffer in set(step.buffers()) - operands)
+
+    assert scratch(2**20) == scratch(2**14) < 10e6
+
+
+@pytest.mark.parametrize(
+    ("case", "reason"),
+    [
+        (layers.attention(1, 2, 1, 40, 0), "multiple of 16"),
+        (layers.attention(1, 2, 1, 512, 0), "up to 256"),
+        (layers.delta_rule(9, 1, 1, 48), "multiple of 32"),
+        (layers.selective_scan(1, 8, 12), "power of two"),
+        (layers.causal_conv(2, 8, 17, bias=False, silu=False), "width"),
+        (layers.route(1, 64, 33), "more than 32"),
+    ],
+    ids=str,
+)
+def test_a_gate_says_why_it_refuses(case, reason):
+    outcome = check(case, open_device("gpu-sim"))
+    assert outcome.status == "not supported" and reason in outcome.detail
+
+
+def launches(cases, arch):
+    plans = [plan_of(case, simulated(f"sm_{arch}")) for case in cases]
+    return [step for plan in plans for steps in plan.steps.values() for step in steps]
+
+
+@pytest.mark.parametrize("arch", SHARED_PER_BLOCK)
+def test_real_head_sizes_fit_in_shared_memory(arch):
+    cases = [layers.attention(n, 8, 2, size, 0) for n in (1, 64) for size in (64, 80, 96, 128, 256)]
+    steps = launches([*cases, layers.delta_rule(64, 16, 48, 128)], arch)
+    assert max(step.shared for step in steps) <= SHARED_PER_BLOCK[arch]
+
+
+ONE_OF_EACH = [
+    layers.rms_norm(1, 5120),
+    layers.elementwise(ops.silu_mul, 1, 17408),
+    layers.prepare_attention(1, 24, 4, 256, 64, llama=False),
+    layers.attention(1, 9, 3, 64, 0, gate=True),
+    layers.conv_update(64, 2048, "lfm2"),
+    *(layers.delta_rule(n, 2, 4, 32) for n in (1, 64)),
+    layers.selective_scan(1, 5120),
+    layers.route(1, 256, 8),
+    layers.mix_experts(1, 8, 2048, residual=True),
+    layers.top_k(248_320, 64),
+]
+
+
+@pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
+def test_every_kernel_compiles(arch):
+    kernels = [step.kernel for step in launches(ONE_OF_EACH, arch)]
+    assert {kernel.source for kernel in kernels} == {f"layers/{p.name}" for p in KERNEL_SOURCES.glob("gpu/layers/*.cu")}
+    for kernel in kernels:
+        assert b"\0\x7fELF" in Nvrtc(arch, arch).binary(kernel)
