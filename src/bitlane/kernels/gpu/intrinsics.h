@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/numbers.h"
+#include "common/swar.h"
 
 #ifdef __CUDA_ARCH__
 #define BL_PTX BL_ARCH
@@ -77,6 +78,10 @@ BL_INLINE T load_streaming(const T* from) {
     u32 v;
     asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(from));
     return bit_cast<T>(v);
+  } else if constexpr (sizeof(T) == 2) {
+    u16 v;
+    asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=h"(v) : "l"(from));
+    return bit_cast<T>(v);
   } else
 #endif
     return *from;
@@ -86,6 +91,15 @@ BL_INLINE T load_streaming(const T* from) {
 BL_INLINE void prefetch_to_l2(const void* address) {
 #if BL_PTX
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+#endif
+}
+
+// Asks for a run of bytes. Its address and size are multiples of 16.
+BL_INLINE void prefetch_to_l2(const void* address, int bytes) {
+#if BL_PTX >= 90
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#else
+  for (int line = 0; line < bytes; line += 128) prefetch_to_l2(static_cast<const u8*>(address) + line);
 #endif
 }
 
@@ -184,6 +198,9 @@ BL_INLINE T shuffle_xor(T value, int lane_mask) {
 #endif
 }
 
+// In a one-dimensional block. The shuffle tells the compiler that all lanes agree, so it uses uniform registers.
+BL_INLINE int warp_index() { return shuffle(int(threadIdx.x / WARP), 0); }
+
 // Bit n is lane n's `vote`.
 BL_INLINE u32 ballot(bool vote) {
 #if BL_PTX
@@ -235,6 +252,34 @@ BL_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
   for (int n = 0; n < 4; ++n) result |= u32(u8(bytes >> 8 * (selector >> 4 * n & 7))) << 8 * n;
 #endif
   return result;
+}
+
+// Bits `shift` to `shift` + 31 of the 64 in low and high; `shift` is under 32.
+BL_INLINE u32 funnel_shift(u32 low, u32 high, int shift) {
+#if BL_PTX
+  return __funnelshift_r(low, high, shift);
+#else
+  return (u64(high) << 32 | low) >> shift;
+#endif
+}
+
+// 0xFF in each byte whose top bit is set, and 0 in the others.
+BL_INLINE u32 spread_top_bits(u32 word) {
+#if BL_PTX
+  return permute_bytes(word, 0, 0xBA98);  // NVIDIA's selectors 8 to 15 replicate a byte's top bit
+#else
+  return vcmpne4(word & TOP_BITS, 0u);
+#endif
+}
+
+// Negates the bytes where `mask` is 0xFF. None of them may be zero.
+BL_INLINE u32 negate_bytes(u32 bytes, u32 mask) {
+#if BL_PTX
+  // -b = ~b + 1, which cannot carry. The mask is 255 times the ones to add, and 255 * -LOW_BITS is 1 modulo 2^32.
+  return (bytes ^ mask) + mask * -LOW_BITS;
+#else
+  return vsub4(bytes ^ mask, mask);
+#endif
 }
 
 // ---- Floats
@@ -354,6 +399,33 @@ BL_INLINE void mma_16x8x16(float (&sums)[4], const u32 (&a)[4], const u32 (&b)[2
       for (int bottom = 0; bottom < 2; ++bottom)
         for (int k = 0; k < 4; ++k)
           sums[2 * bottom + next] += left.a[k / 2 * 2 + bottom][k % 2] * right.b[k / 2][k % 2];
+    }
+  }
+#endif
+}
+
+// The same for signed bytes, of which a lane holds four in each piece of a (16 x 32) and b (8 x 32).
+BL_INLINE void mma_16x8x32(int (&sums)[4], const u32 (&a)[4], const u32 (&b)[2]) {
+#if BL_PTX >= 80
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#elif BL_PTX
+  for (int piece = 0; piece < 4; ++piece)
+    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+        : "+r"(sums[piece % 2 * 2]), "+r"(sums[piece % 2 * 2 + 1])
+        : "r"(a[piece]), "r"(b[piece / 2]));
+#else
+  const Gathered<Pack<u32, 6> > all({a[0], a[1], a[2], a[3], b[0], b[1]});
+  const int row = lane_index() / 4, column = lane_index() % 4 * 2;
+  for (int holder = 0; holder < 4; ++holder) {
+    const Pack<u32, 6> left = all[4 * row + holder];
+    for (int next = 0; next < 2; ++next) {
+      const Pack<u32, 6> right = all[4 * (column + next) + holder];
+      for (int piece = 0; piece < 4; ++piece) {
+        int& sum = sums[piece % 2 * 2 + next];
+        sum = dot4(left[piece], right[4 + piece / 2], sum);
+      }
     }
   }
 #endif

@@ -3,16 +3,16 @@
 from typing import Any
 
 from bitlane.backends.gpu.device import Gpu
+from bitlane.backends.gpu.mul_mat import blas, decode, dense_mat_vec, mat_mat, mat_vec
+from bitlane.backends.gpu.mul_mat.tiles import pack, unpack
 from bitlane.backends.kernel import Kernel
-from bitlane.quants import BlockFormat, Packed
-from bitlane.tensor import U8, Array, Tensor
 
-KERNELS: tuple[Kernel[Any, Gpu], ...] = ()
+KERNELS: tuple[Kernel[Any, Gpu], ...] = (
+    *mat_vec.KERNELS,
+    *mat_mat.KERNELS,
+    *dense_mat_vec.KERNELS,
+    blas.KERNEL,
+    *decode.KERNELS,
+)
 
-
-def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
-    return Packed(device.upload(blocks).buffer, format, format.weights_shape(blocks.shape))
-
-
-def unpack(device: Gpu, weight: Packed) -> Array:
-    return device.download(Tensor.dense(weight.buffer, weight.blocks_shape, U8))
+__all__ = ["KERNELS", "pack", "unpack"]

@@ -1,0 +1,86 @@
+"""Large batches: weights are decoded to 16 bits a panel at a time, and the vendor's BLAS multiplies them."""
+
+from collections.abc import Iterator
+
+from bitlane.backends.gpu.device import WARP, Gpu, gemm, instance, launch
+from bitlane.backends.gpu.mul_mat import operands
+from bitlane.backends.gpu.mul_mat.decode import decode_rows
+from bitlane.backends.gpu.mul_mat.operands import rows
+from bitlane.backends.kernel import Kernel, Refusal
+from bitlane.backends.steps import Step
+from bitlane.ops import MulMat, Operand
+from bitlane.tensor import BF16, F16, F32, DType, Tensor, ceil_div, round_up
+
+PANEL_BYTES, PANEL_ROWS_MULTIPLE = 256 << 20, 256
+MOST_THREADS = 256
+
+
+def gate(node: MulMat, device: Gpu) -> Refusal | None:
+    return operands.need_operands(node)
+
+
+def _multiplied_type(node: MulMat, weight: Operand, device: Gpu) -> DType:
+    if isinstance(weight, Tensor):
+        return weight.dtype if weight.dtype != BF16 or device.target.has_bf16 else F32
+    return BF16 if device.target.has_bf16 and node.x.dtype != F16 else F16
+
+
+def _suits_blas(matrix: Tensor, *dtypes: DType) -> bool:
+    return matrix.dtype in dtypes and (matrix.shape[0] == 1 or matrix.step(0) >= matrix.shape[1])
+
+
+def _scratch(count: int, width: int, dtype: DType) -> Tensor:
+    """Rows that start 16-byte aligned, as the fastest kernels want them."""
+    return Tensor.empty((count, round_up(width, 8)), dtype)[:, :width]
+
+
+def _threads(width: int) -> int:
+    return min(MOST_THREADS, round_up(ceil_div(width, 8), WARP))
+
+
+def _products(device: Gpu, sums: Tensor, weight: Operand, x: Tensor) -> Iterator[Step]:
+    if isinstance(weight, Tensor) and _suits_blas(weight, x.dtype):
+        yield gemm(sums, weight, x)
+        return
+    count, k = weight.shape
+    panels = ceil_div(count * k * x.itemsize, PANEL_BYTES)
+    panel_rows = round_up(ceil_div(count, panels), PANEL_ROWS_MULTIPLE)
+    for first in range(0, count, panel_rows):
+        panel = _scratch(min(panel_rows, count - first), k, x.dtype)
+        yield decode_rows(device, panel, weight, first=first)
+        yield gemm(sums[:, first : first + panel_rows], panel, x)
+
+
+def plan(node: MulMat, device: Gpu) -> list[Step]:
+    tokens, k = node.x.shape
+    steps: list[Step] = []
+    activations: dict[DType, tuple[Tensor, Tensor | None]] = {}  # with the scales of their tokens
+    if not node.norm and not node.gate and _suits_blas(node.x, node.x.dtype):
+        activations[node.x.dtype] = node.x, None
+    for weight, out in zip(node.weights, node.outs, strict=True):
+        dtype = _multiplied_type(node, weight, device)
+        if dtype not in activations:
+            x, scales = activations[dtype] = (
+                _scratch(tokens, k, dtype),
+                Tensor.empty((tokens,)) if dtype == F16 else None,
+            )
+            kernel = instance("mul_mat/activate.cu", "activate")
+            steps.append(launch(kernel, tokens, _threads(k), rows(x), scales, operands.activation(node)))
+        x, scales = activations[dtype]
+        finished = not scales and not node.residual
+        in_place = _suits_blas(out, F32, dtype if finished else F32) and not (
+            node.residual and node.residual.buffer is out.buffer
+        )
+        sums = out if in_place else _scratch(tokens, out.shape[1], F32)
+        steps += _products(device, sums, weight, x)
+        if not (finished and in_place):
+            width = out.shape[1]
+            grid = tokens, min(ceil_div(width, 8 * MOST_THREADS), operands.GRID_Y_LIMIT)
+            kernel = instance("mul_mat/finish.cu", "finish")
+            steps.append(
+                launch(kernel, grid, _threads(width), rows(out), rows(sums), scales, rows(node.residual), width)
+            )
+    return steps
+
+
+KERNEL = Kernel("blas", MulMat, gate, plan)

@@ -1,0 +1,47 @@
+"""Weights as floats: dequantize and get_rows."""
+
+from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
+from bitlane.backends.gpu.mul_mat import tiles
+from bitlane.backends.gpu.mul_mat.operands import rows
+from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows
+from bitlane.ops import Dequantize, GetRows, Operand
+from bitlane.tensor import FLOATS, I32, Tensor, ceil_div
+
+WARPS = 4
+
+
+def decode_rows(device: Gpu, out: Tensor, weight: Operand, *, first: int = 0, ids: Tensor | None = None) -> Launch:
+    """Fill out with the rows that `ids` names, or with those from `first` on."""
+    count, k = out.size // out.shape[-1], out.shape[-1]
+    if isinstance(weight, Tensor):
+        kernel = instance("mul_mat/pick_rows.cu", "pick_rows")
+        return launch(kernel, count, WARPS * WARP, rows(out), rows(weight[first:]), ids, weight.shape[0], k)
+    return launch(
+        instance("mul_mat/decode_rows.cu", "decode_rows", weight.format),
+        ceil_div(tiles.bands_of(count) * tiles.steps_of(k), WARPS),
+        WARPS * WARP,
+        *(rows(out), weight, tiles.codebook(device, weight.format), ids, first, count, weight.shape[-2], k),
+    )
+
+
+def _gate_dequantize(node: Dequantize, device: Gpu) -> Refusal | None:
+    return (need_rows if node.out.ndim == 2 else need_dense)(node.out, dtypes=FLOATS)
+
+
+def _plan_dequantize(node: Dequantize, device: Gpu) -> list[Launch]:
+    return [decode_rows(device, node.out, node.weight)] if node.out.size else []
+
+
+def _gate_get_rows(node: GetRows, device: Gpu) -> Refusal | None:
+    table = node.table if isinstance(node.table, Tensor) else None
+    return need_rows(node.out, table, dtypes=FLOATS) or need_dense(node.ids, dtypes=(I32,))
+
+
+def _plan_get_rows(node: GetRows, device: Gpu) -> list[Launch]:
+    return [decode_rows(device, node.out, node.table, ids=node.ids)] if node.out.size else []
+
+
+KERNELS = (
+    Kernel("dequantize", Dequantize, _gate_dequantize, _plan_dequantize),
+    Kernel("get_rows", GetRows, _gate_get_rows, _plan_get_rows),
+)

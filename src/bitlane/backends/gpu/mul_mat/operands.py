@@ -1,0 +1,113 @@
+"""What all matrix products ask of a node, and the structs of kernels/gpu/mul_mat/operands.h."""
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from bitlane.backends.gpu.mul_mat.tiles import bands_of, steps_of, tile_bytes
+from bitlane.backends.kernel import Refusal, need_dense, need_rows, unless
+from bitlane.backends.steps import Argument
+from bitlane.ops import MulMat, MulMatIndexed, Operand
+from bitlane.ops.mul_mat import Projection
+from bitlane.quants import BlockFormat, Packed
+from bitlane.tensor import FLOATS, I32, DType, Role, Tensor
+
+MOST_PRODUCTS = 4  # in one launch
+HEADS = (8, 16, 32, 64, 128, 256)  # the runs that the lanes of one warp can normalize
+GRID_Y_LIMIT = 65535
+
+
+class Product(NamedTuple):
+    weight: Operand
+    out: Tensor
+
+    @property
+    def rows(self) -> int:
+        return self.weight.shape[-2]
+
+
+def is_packed(node: Projection) -> bool:
+    return isinstance(node.weights[0], Packed)
+
+
+def pairs_of(node: Projection) -> int:
+    """Tokens, or for a mixture of experts tokens times the experts that each uses."""
+    return math.prod(node.outs[0].shape[:-1])
+
+
+def residual_of(node: Projection) -> Tensor | None:
+    return node.residual if isinstance(node, MulMat) else None
+
+
+def need_operands(node: Projection) -> Refusal | None:
+    activations = [*filter(None, (node.x, node.gate, residual_of(node), *node.outs))]
+    dense_weights = [weight for weight in node.weights if isinstance(weight, Tensor)]
+    for operand in activations:
+        if operand.ndim > 2 and operand.size and not operand.try_reshape(-1, operand.shape[-1]):
+            return Refusal(f"the rows of {operand} are not evenly spaced", operand)
+    run = node.norm.size if node.norm else node.x.shape[-1]
+    return (
+        unless(run in (node.x.shape[-1], *HEADS), f"it normalizes whole rows, or runs of 8, 16, ... {HEADS[-1]}")
+        or need_rows(*activations, *dense_weights, dtypes=FLOATS)
+        or need_rows(node.norm)
+        or need_dense(node.ids if isinstance(node, MulMatIndexed) else None, dtypes=(I32,))
+    )
+
+
+def need_aligned_operands(node: Projection) -> Refusal | None:
+    return (
+        need_operands(node)
+        or need_rows(node.x, node.gate, dtypes=(node.x.dtype,), alignment=16)
+        or need_rows(node.norm, alignment=16)
+    )
+
+
+def rows(matrix: Tensor | None) -> tuple[Argument, ...]:
+    if matrix is None or not matrix.size:
+        return None, 0, 0
+    return matrix, matrix.reshape(-1, matrix.shape[-1]).strides[0], FLOATS.index(matrix.dtype)
+
+
+def activation(node: Projection) -> tuple[Argument, ...]:
+    k = node.x.shape[-1]
+    head = node.norm.size if node.norm and node.norm.size != k else 0
+    return rows(node.x), rows(node.gate), node.norm, k, head, float(node.eps)
+
+
+def routing(node: Projection, ids: Tensor | None = None) -> tuple[Argument, ...]:
+    """With the node's own ids, unless others are given."""
+    if not isinstance(node, MulMatIndexed):
+        return None, 1, 1
+    return ids or node.ids, node.weights[0].shape[0], node.ids.shape[1] // node.x.shape[1]
+
+
+def kind_of(weight: Operand) -> BlockFormat | DType:
+    return weight.format if isinstance(weight, Packed) else weight.dtype
+
+
+def by_kind(node: Projection) -> Iterator[list[Product]]:
+    """The products that can share a launch."""
+    kinds: dict[BlockFormat | DType, list[Product]] = {}
+    for weight, out in zip(node.weights, node.outs, strict=True):
+        kinds.setdefault(kind_of(weight), []).append(Product(weight, out))
+    for alike in kinds.values():
+        yield from (alike[first : first + MOST_PRODUCTS] for first in range(0, len(alike), MOST_PRODUCTS))
+
+
+def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int]) -> tuple[Argument, ...]:
+    """`blocks` says how many each product gets."""
+
+    def strides(weight: Operand) -> tuple[int, int]:
+        if isinstance(weight, Tensor):
+            return weight.strides[-2], weight.strides[0]
+        band = steps_of(weight.shape[-1]) * tile_bytes(weight.format)
+        return band, band * bands_of(weight.shape[-2])
+
+    present = [
+        (product.weight, product.rows, first, count, *strides(product.weight), rows(product.out))
+        for product, first, count in zip(alike, accumulate(blocks, initial=0), blocks, strict=False)
+    ]
+    absent = [(None, 0, sum(blocks), 0, 0, 0, rows(None))] * (MOST_PRODUCTS - len(alike))
+    constant = all(product.weight.buffer.role is Role.WEIGHT for product in alike)
+    return *present, *absent, rows(residual_of(node)), constant

@@ -1,0 +1,86 @@
+"""Packed weights on a GPU: the tiles of kernels/gpu/mul_mat/layout.h, and their codebooks."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
+from bitlane.quants import BlockFormat, Family, Packed
+from bitlane.tensor import U8, Array, Role, Tensor, ceil_div
+
+TILE_ROWS, TILE_WIDTH = 8, 256
+STAGING_BYTES, REPACK_THREADS = 64 << 20, 128
+
+
+def steps_of(k: int) -> int:
+    """The tiles in a band, which is eight whole rows."""
+    return ceil_div(k, TILE_WIDTH)
+
+
+def bands_of(rows: int) -> int:
+    return ceil_div(rows, TILE_ROWS)
+
+
+def tile_bytes(format: BlockFormat) -> int:
+    return TILE_ROWS * format.row_bytes(TILE_WIDTH)
+
+
+def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
+    *stack, rows, k = shape = format.weights_shape(blocks.shape)
+    nbytes = math.prod(stack) * bands_of(rows) * steps_of(k) * tile_bytes(format)
+    weight = Packed(device.allocate(nbytes, Role.WEIGHT), format, shape)
+    for chunk, staging, step in _chunks(device, weight, blocks, packing=True):
+        device.write(staging, chunk)
+        device.execute([step])
+    return weight
+
+
+def unpack(device: Gpu, weight: Packed) -> Array:
+    blocks = np.empty(weight.blocks_shape, np.uint8)
+    for chunk, staging, step in _chunks(device, weight, blocks, packing=False):
+        device.execute([step])
+        device.read(staging, chunk)
+    return blocks
+
+
+def _chunks(device: Gpu, weight: Packed, blocks: Array, *, packing: bool) -> Iterator[tuple[Array, int, Launch]]:
+    """Runs of rows, each with the address where it is staged and the launch that repacks it."""
+    if not blocks.size:
+        return
+    (*_, rows, k), flat = weight.shape, blocks.reshape(-1, blocks.shape[-1])
+    rows_at_once = min(len(flat), ceil_div(STAGING_BYTES, flat.shape[1]))
+    staging = device.zeros((rows_at_once, flat.shape[1]), U8, Role.PORT)
+    kernel = instance("mul_mat/repack.cu", "repack", weight.format)
+    for first in range(0, len(flat), rows_at_once):
+        chunk = flat[first : first + rows_at_once]
+        grid = ceil_div(len(chunk) * steps_of(k), REPACK_THREADS)
+        step = launch(kernel, grid, REPACK_THREADS, weight, staging, first, len(chunk), rows, k, packing)
+        yield chunk, staging.buffer.address, step
+
+
+def codebook(device: Gpu, format: BlockFormat) -> Tensor | None:
+    return None if format.codebook is None else device.constant(("codebook", format), lambda: _stored_codebook(format))
+
+
+def _stored_codebook(format: BlockFormat) -> Array:
+    """A StoredCodebook of kernels/gpu/mul_mat/strip.h."""
+    values, levels = format.codebook, np.zeros((4, 4), np.int8)
+    assert values is not None
+    if format.family is Family.TABLE:
+        return values
+    if values.shape[1] == 4:
+        return np.concatenate([levels, values])
+    distinct, choices = np.unique(values, return_inverse=True)
+    levels[:2, :3] = (distinct, -distinct) if format.family is Family.GRID else (8 * distinct + 1, 8 * distinct - 1)
+    nibbles = choices.reshape(values.shape).astype(np.int8)
+    return np.concatenate([levels, nibbles[:, ::2] | nibbles[:, 1::2] << 4])
+
+
+def shared_codebook(device: Gpu, format: BlockFormat) -> tuple[int, int]:
+    """How many copies of a codebook go into shared memory, and their bytes. Two blocks must fit side by side."""
+    if format.codebook is None or format.family is Family.TABLE:
+        return 1, 0
+    room, one = (64 if device.target.shared_per_block > 200 * KIB else 32) * KIB, 4 * len(format.codebook)
+    copies = min(WARP, room // one)
+    return copies, copies * one

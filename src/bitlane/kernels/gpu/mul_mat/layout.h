@@ -1,0 +1,76 @@
+// How packed weights lie in a GPU's memory. One rule gives every format its layout, with no spare bits.
+//
+// A matrix is cut into tiles of 8 rows by 256 weights, which follow each other along the rows. Four lanes share a
+// row of a tile: of each group of 32 weights, part p has the octet 8p to 8p + 7. That is how tensor cores take int8
+// operands, and dp4a does not mind. A tile is 32 records, with the codes and signs of each lane's eight octets, then 8
+// headers, with each row's scales. Both are stored as planes of up to 16 bytes an owner, so every load is coalesced.
+#pragma once
+
+#include "formats/decode.h"
+#include "gpu/intrinsics.h"
+
+namespace bitlane {
+
+constexpr int TILE_ROWS = 8, TILE_WIDTH = 256, PARTS = 4, OCTET = 8, OCTETS = 8, GROUP_WIDTH = PARTS * OCTET;
+
+// The size of the plane that holds byte `byte` of a record: 16 while that many are left, then 8, 4, 2 and 1.
+BL_INLINE constexpr int plane_bytes(int record_bytes, int byte) {
+  int size = 16;
+  while (byte / size * size + size > record_bytes) size /= 2;
+  return size;
+}
+
+BL_INLINE constexpr int place_in_planes(int record_bytes, int owners, int owner, int byte) {
+  const int size = plane_bytes(record_bytes, byte);
+  return byte / size * size * owners + owner * size + byte % size;
+}
+
+template <class F>
+struct Layout {
+  static constexpr int BLOCKS = TILE_WIDTH / F::WEIGHTS, BYTES = TILE_ROWS * BLOCKS * F::BYTES;
+  static constexpr bool TRITS = F::FAMILY == Family::trits;
+  // Where scales come every 16 weights, parts 0 and 1 use the first half of them and parts 2 and 3 the second.
+  static constexpr int HALVES = GROUP_WIDTH / F::GROUP;
+  // Codes around zero are stored in two's complement, and decode to the top bits of a byte with no subtraction.
+  static constexpr bool CENTRED = F::FAMILY == Family::linear && 2 * F::ZERO == 1 << F::CODE_BITS;
+  static constexpr int LEVEL_SHIFT = CENTRED ? 8 - F::CODE_BITS : 0;
+
+  // A record, in bits. TQ1_0's first 32 bytes belong to one part each, and the other 20 are in the header.
+  static constexpr bool OWN_SIGNS = F::SIGN_SPAN == OCTET;
+  static constexpr int CODES = TRITS ? OCTET : OCTETS * OCTET / F::SPAN;
+  static constexpr int CODES_AT = OWN_SIGNS * OCTETS * F::SIGN_BITS;
+  static constexpr int RECORD_BYTES = (CODES_AT + CODES * F::CODE_BITS) / 8;
+
+  // A header, in bits.
+  static constexpr int SHARED_CODES = TRITS ? 20 : 0;
+  static constexpr int SCALES_AT = 8 * SHARED_CODES;
+  static constexpr int MINS_AT = SCALES_AT + HALVES * OCTETS * F::SCALE_BITS;
+  static constexpr int SIGNS_AT = MINS_AT + HALVES * OCTETS * F::MIN_BITS;
+  static constexpr int D_AT = SIGNS_AT + !OWN_SIGNS * OCTETS;
+  static constexpr int OFFSETS_AT = D_AT + BLOCKS * F::D_BITS;
+  static constexpr int HEADER_BYTES = (OFFSETS_AT + BLOCKS * F::OFFSET_BITS) / 8;
+  static_assert(WARP * RECORD_BYTES + TILE_ROWS * HEADER_BYTES == BYTES);
+
+  // Where a bit of a record's code number `code` lies.
+  static BL_INLINE constexpr int code_bit(int code, int bit) {
+    if constexpr (F::FAMILY == Family::linear) {
+      // Slices of 8, 4, 2 or 1 bits. Four neighbours share a word, a byte each, so one shift and mask frees them all.
+      int at = 0, width = 8;
+      for (; !(F::CODE_BITS & width) || bit >= width; width /= 2)
+        if (F::CODE_BITS & width) bit -= width, at += CODES * width;
+      const int quad = code / 4 * width;
+      return at + quad / 8 * 32 + code % 4 * 8 + quad % 8 + bit;
+    } else if constexpr (F::FAMILY == Family::table) {
+      // Three bits are a byte permute's selector. The top bits of an octet's first four are the top bits of its bytes.
+      return bit < 3 ? 4 * code + bit : code / 8 * 32 + code % 4 * 8 + (code % 8 < 4 ? 7 : 3);
+    } else {
+      return CODES_AT + code * F::CODE_BITS + bit;
+    }
+  }
+
+  // The signs of four octets share a word, one in each nibble. This is the weight that nibble n is for.
+  static BL_INLINE constexpr int signed_weight(int n) { return F::SPAN == OCTET ? n : n % 2 * 4 + n / 2; }
+  static BL_INLINE constexpr int sign_bit(int octet, int n) { return (octet / 4 * F::SIGN_BITS + n) * 4 + octet % 4; }
+};
+
+}  // namespace bitlane

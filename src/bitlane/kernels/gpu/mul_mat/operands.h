@@ -1,0 +1,175 @@
+// What the matrix products take besides weights. Each struct is a tuple of 64-bit fields in the plan.
+#pragma once
+
+#include "gpu/math.h"
+
+namespace bitlane {
+
+using Floats = Pack<float, 8>;
+
+BL_INLINE float not_a_number() { return bit_cast<float>(0x7FC00000); }
+
+// Eight values, of which only the first `count` exist. The others read as zero.
+template <class T>
+BL_INLINE Pack<T, 8> load_eight(const T* from, int count) {
+  if (count >= 8 && u64(from) % 16 == 0) return *reinterpret_cast<const Pack<T, 8>*>(from);
+  Pack<T, 8> values;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) values[i] = i < count ? from[i] : T{};
+  return values;
+}
+
+template <class T>
+BL_INLINE Floats to_floats(const Pack<T, 8>& values) {
+  Floats floats;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) floats[i] = to_float(values[i]);
+  return floats;
+}
+
+template <class T>
+BL_INLINE void store_eight(T* to, const Floats& values, int count) {
+  if (count >= 8 && u64(to) % 16 == 0) {
+    if constexpr (is_same<T, f32>) {
+      *reinterpret_cast<Floats*>(to) = values;
+    } else {
+      Pack<u32, 4> pairs;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+      *reinterpret_cast<Pack<u32, 4>*>(to) = pairs;
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < 8; ++i)
+      if (i < count) to[i] = from_float<T>(values[i]);
+  }
+}
+
+// A matrix with dense rows, or an absent one. Its type is known only at run time, which spares many instances.
+struct Rows {
+  u8* bytes;
+  i64 stride, type;  // the type is 0 for f32, 1 for f16 and 2 for bf16
+
+  BL_INLINE explicit operator bool() const { return bytes; }
+
+  // Calls `use` with a pointer of the right type.
+  template <class Use>
+  BL_INLINE auto at(int row, int column, Use use) const {
+    u8* start = bytes + row * stride;
+    if (type == 0) return use(reinterpret_cast<f32*>(start) + column);
+    if (type == 1) return use(reinterpret_cast<f16*>(start) + column);
+    return use(reinterpret_cast<bf16*>(start) + column);
+  }
+
+  BL_INLINE float get(int row, int column) const {
+    return at(row, column, [](auto* from) { return to_float(*from); });
+  }
+
+  BL_INLINE void set(int row, int column, float value) const {
+    at(row, column, [=]<class T>(T* to) { *to = from_float<T>(value); });
+  }
+
+  BL_INLINE Floats get_eight(int row, int column, int width) const {
+    return at(row, column, [=](auto* from) { return to_floats(load_eight(from, width - column)); });
+  }
+
+  BL_INLINE void set_eight(int row, int column, int width, const Floats& values) const {
+    at(row, column, [&](auto* to) { store_eight(to, values, width - column); });
+  }
+};
+
+// The same with a known type, and rows that are 16-byte aligned and whole runs of eight.
+template <class T>
+struct AlignedRows : Rows {
+  static BL_INLINE Floats eight(const T* from, int count) {
+    return to_floats(count > 0 ? *reinterpret_cast<const Pack<T, 8>*>(from) : Pack<T, 8>{});
+  }
+
+  BL_INLINE Floats get_eight(int row, int column, int width) const {
+    return eight(reinterpret_cast<const T*>(bytes + row * stride) + column, width - column);
+  }
+};
+
+// rms_norm(x) * silu(gate), where those are given.
+template <class Matrix = Rows>
+struct Activation {
+  Matrix x, gate;
+  const float* norm;
+  i64 k;
+  i64 head;  // the run of values that is normalized by itself, a power of two from 8 to 256; 0 for the whole row
+  alignas(8) float eps;
+
+  BL_INLINE bool normalizes_rows() const { return norm && !head; }
+
+  // The norm's weights are cold at every use.
+  BL_INLINE void prefetch() const {
+    constexpr int LINE = 128 / sizeof(float);
+    for (int i = threadIdx.x * LINE; norm && i < int(head ? head : k); i += blockDim.x * LINE) prefetch_to_l2(norm + i);
+  }
+
+  // Eight values from `first`, lacking row_factor, and zeros past k. The lanes of a warp ask for 256 in a row.
+  BL_INLINE Floats eight(int row, int first, float& squares) const {
+    Floats values = x.get_eight(row, first, k), gates, weights;
+    if (gate) gates = gate.get_eight(row, first, k);
+    if (norm) {
+      const float* from = norm + (head ? first & (int(head) - 1) : first);
+      weights =
+          is_same<Matrix, Rows> ? load_eight(from, int(k) - first) : AlignedRows<f32>::eight(from, int(k) - first);
+      float mine = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) mine += values[i] * values[i], values[i] *= weights[i];
+      squares += mine;
+      if (head) {
+        for (int lanes = 1; lanes < int(head) / 8; lanes *= 2) mine += shuffle_xor(mine, lanes);
+        const float factor = first < k ? fast_rsqrt(mine * fast_reciprocal(int(head)) + eps) : 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) values[i] *= factor;
+      }
+    }
+    if (gate) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] *= silu(gates[i]);
+    }
+    return values;
+  }
+
+  // The product is linear, so a whole row's norm can wait until its end.
+  BL_INLINE float row_factor(float squares) const {
+    return normalizes_rows() ? fast_rsqrt(squares * fast_reciprocal(int(k)) + eps) : 1;
+  }
+};
+
+// A weight and its out. It has the launch's blocks from first_block on, along x.
+struct Product {
+  const u8* weights;
+  i64 rows, first_block, blocks;
+  i64 row_stride, expert_stride;  // in bytes; packed weights count whole rows of tiles
+  Rows out;
+};
+
+// The weights of one type that share an activation.
+struct Products {
+  static constexpr int MOST = 4;
+  Product of[MOST];
+  Rows residual;
+  i64 constant;  // no kernel writes the weights, so they may be read before the wait
+
+  BL_INLINE const Product& of_this_block() const {
+    int index = 0;
+#pragma unroll
+    for (int i = 1; i < MOST; ++i) index += blockIdx.x >= u32(of[i].first_block);
+    return of[index];
+  }
+};
+
+// A pair is a token with one of its experts, and has a row of out. Without ids, a pair is a token.
+struct Routing {
+  const i32* ids;
+  i64 experts, pairs_per_x;
+
+  BL_INLINE int x_row(int pair) const { return ids ? pair / int(pairs_per_x) : pair; }
+  BL_INLINE int expert(int index) const { return ids ? ids[index] : 0; }
+  BL_INLINE bool knows(int expert) const { return u32(expert) < u32(experts); }
+};
+
+}  // namespace bitlane
