@@ -135,7 +135,8 @@ def _tests() -> Iterator[Case]:
     for kind in SAMPLE_TYPES:
         yield from (product(kind, 150, 512, n) for n in (2, 3, 8, 9, 16, 17, 33, 64, 65, 200))
         for n in REGIMES:
-            yield from (product(kind, m, blocks * _block(kind), n) for m, blocks in ((1, 41), (517, 1)))
+            few = 1 if n > 1 else 5  # a lone result may cancel to nothing, and then has no relative error to speak of
+            yield from (product(kind, m, blocks * _block(kind), n) for m, blocks in ((few, 41), (517, 1)))
             yield from (awkward(kind, n, spoil) for spoil in (_outliers, _huge, _tiny, _large_sums, _zero_blocks, _nan))
             yield indexed(kind, 6, 2, 40, 256, n)
     for n in REGIMES:
