@@ -145,7 +145,7 @@ def _tests() -> Iterator[Case]:
             yield from (of_view(kind, 48, 256, n, stride) for stride in (264, 257, 0))
             yield fused({kind: 72}, 512, n, gate=True, residual=True)
             yield fused({kind: 72}, 512, n, norm=128, gate=True, residual=True)
-            yield from (indexed(kind, 6, 2, 40, 256, n, part) for part in ("up", "down"))
+            yield from (indexed(kind, 6, 3, 40, 768, n, part) for part in ("up", "down"))
             yield bad_ids(kind, n)
         yield fused({"IQ3_S": 96, "Q4_K": 40, "Q4_0": 4, "Q4_0 ": 4}, 512, n, norm=512)
         yield fused({"F16": 96, "F32": 6, "F32 ": 1}, 96, n, norm=96)

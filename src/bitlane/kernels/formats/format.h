@@ -25,6 +25,9 @@ enum class Family {
 struct Bits {
   int first, width;
 
+  // Where a bit of the value lies in the block.
+  BL_INLINE constexpr int place(int bit) const { return first + bit; }
+
   BL_INLINE u32 read(const u8* block) const {
     const int byte = first / 8, shift = first % 8;
     const u32 window = block[byte] | (shift + width > 8 ? block[byte + 1] << 8 : 0);
@@ -57,6 +60,10 @@ struct Split {
   Bits low;
   High high;
 
+  BL_INLINE constexpr int place(int bit) const {
+    return bit < low.width ? low.place(bit) : high.place(bit - low.width);
+  }
+
   BL_INLINE u32 read(const u8* block) const { return low.read(block) | high.read(block) << low.width; }
 
   BL_INLINE void write(u8* block, u32 value) const {
@@ -74,6 +81,7 @@ BL_INLINE constexpr Split<High> split(Bits low, High high) {
 struct Format {
   static constexpr int SPAN = 1;  // weights that one code stands for
   static constexpr int ZERO = 0;
+  static constexpr int PEAK = 0;    // the greatest magnitude of a level that comes from a codebook
   static constexpr int GROUP = 32;  // weights that share a scale and a min
   static constexpr int D_BITS = 16, OFFSET_BITS = 0, SCALE_BITS = 0, MIN_BITS = 0;
   // sign(j) holds SIGN_BITS for SIGN_SPAN weights. Of eight signs only seven may be stored: the last makes the

@@ -20,35 +20,35 @@ struct Grid : OddScales<D_DIVISOR> {
 };
 
 struct IQ2_XXS : Grid<8> {
-  static constexpr int BYTES = 66, SPAN = 8, CODE_BITS = 8, SIGN_BITS = 7;
+  static constexpr int BYTES = 66, PEAK = 43, SPAN = 8, CODE_BITS = 8, SIGN_BITS = 7;
   static BL_INLINE constexpr Bits code(int j) { return item(2 + j / 4 * 8, j % 4, 8); }
   static BL_INLINE constexpr Bits sign(int j) { return item(6 + j / 4 * 8, j % 4, 7); }
   static BL_INLINE constexpr Bits scale(int group) { return bits(6 + group * 8, 28, 4); }
 };
 
 struct IQ2_XS : Grid<8> {
-  static constexpr int BYTES = 74, SPAN = 8, CODE_BITS = 9, SIGN_BITS = 7, GROUP = 16;
+  static constexpr int BYTES = 74, PEAK = 43, SPAN = 8, CODE_BITS = 9, SIGN_BITS = 7, GROUP = 16;
   static BL_INLINE constexpr Bits code(int j) { return bits(2 + 2 * j, 0, 9); }
   static BL_INLINE constexpr Bits sign(int j) { return bits(2 + 2 * j, 9, 7); }
   static BL_INLINE constexpr Bits scale(int group) { return item(66, group, 4); }
 };
 
 struct IQ2_S : Grid<8> {
-  static constexpr int BYTES = 82, SPAN = 8, CODE_BITS = 10, SIGN_BITS = 8, GROUP = 16;
+  static constexpr int BYTES = 82, PEAK = 43, SPAN = 8, CODE_BITS = 10, SIGN_BITS = 8, GROUP = 16;
   static BL_INLINE constexpr auto code(int j) { return split(item(2, j, 8), item(66, j, 2)); }
   static BL_INLINE constexpr Bits sign(int j) { return item(34, j, 8); }
   static BL_INLINE constexpr Bits scale(int group) { return item(74, group, 4); }
 };
 
 struct IQ3_XXS : Grid<4> {
-  static constexpr int BYTES = 98, SPAN = 4, CODE_BITS = 8, SIGN_BITS = 7;
+  static constexpr int BYTES = 98, PEAK = 62, SPAN = 4, CODE_BITS = 8, SIGN_BITS = 7;
   static BL_INLINE constexpr Bits code(int j) { return item(2, j, 8); }
   static BL_INLINE constexpr Bits sign(int j) { return item(66 + j / 4 * 4, j % 4, 7); }
   static BL_INLINE constexpr Bits scale(int group) { return bits(66 + group * 4, 28, 4); }
 };
 
 struct IQ3_S : Grid<1> {
-  static constexpr int BYTES = 110, SPAN = 4, CODE_BITS = 9, SIGN_BITS = 8;
+  static constexpr int BYTES = 110, PEAK = 15, SPAN = 4, CODE_BITS = 9, SIGN_BITS = 8;
   static BL_INLINE constexpr auto code(int j) { return split(item(2, j, 8), item(66, j, 1)); }
   static BL_INLINE constexpr Bits sign(int j) { return item(74, j, 8); }
   static BL_INLINE constexpr Bits scale(int group) { return item(106, group, 4); }
@@ -57,7 +57,7 @@ struct IQ3_S : Grid<1> {
 // The IQ1 formats shift their codebook values by 1/8 either way. Levels count in eighths, to stay integers.
 struct Shifted : OddScales<8> {
   static constexpr Family FAMILY = Family::shifted;
-  static constexpr int SPAN = 8, CODE_BITS = 11, SCALE_BITS = 3, SIGN_BITS = 1;
+  static constexpr int PEAK = 9, SPAN = 8, CODE_BITS = 11, SCALE_BITS = 3, SIGN_BITS = 1;
 };
 
 struct IQ1_S : Shifted {

@@ -11,12 +11,12 @@ struct Table : Format {
 };
 
 struct IQ4_NL : Table {
-  static constexpr int WEIGHTS = 32, BYTES = 18;
+  static constexpr int WEIGHTS = 32, BYTES = 18, PEAK = 127;
   static BL_INLINE constexpr Bits code(int i) { return striped(2, i, 4, 16); }
 };
 
 struct IQ4_XS : Table {
-  static constexpr int WEIGHTS = 256, BYTES = 136, SCALE_BITS = 6;
+  static constexpr int WEIGHTS = 256, BYTES = 136, PEAK = 127, SCALE_BITS = 6;
   static BL_INLINE constexpr auto scale(int group) { return split(item(4, group, 4), item(2, group, 2)); }
   static BL_INLINE constexpr Bits code(int i) { return striped(8, i, 4, 16); }
   static BL_INLINE constexpr int scale_value(u32 raw) { return int(raw) - 32; }
@@ -24,7 +24,7 @@ struct IQ4_XS : Table {
 
 // The FP4 codebook holds twice the E2M1 values, to make them integers, so both FP4 formats halve d.
 struct MXFP4 : Table {
-  static constexpr int WEIGHTS = 32, BYTES = 17, D_BITS = 8;
+  static constexpr int WEIGHTS = 32, BYTES = 17, PEAK = 12, D_BITS = 8;
   static BL_INLINE constexpr Bits d() { return bits(0, 0, 8); }
   static BL_INLINE constexpr Bits code(int i) { return striped(1, i, 4, 16); }
   // 2^(raw - 128), which is subnormal for the two smallest.
@@ -32,7 +32,7 @@ struct MXFP4 : Table {
 };
 
 struct NVFP4 : Table {
-  static constexpr int WEIGHTS = 64, BYTES = 36, GROUP = 16, D_BITS = 0, SCALE_BITS = 8;
+  static constexpr int WEIGHTS = 64, BYTES = 36, PEAK = 12, GROUP = 16, D_BITS = 0, SCALE_BITS = 8;
   static BL_INLINE constexpr Bits scale(int group) { return item(0, group, 8); }
   static BL_INLINE constexpr Bits code(int i) { return striped(4, i, 4, 8); }
   static BL_INLINE float d_value(u32) { return 0x1p-10f; }

@@ -3,16 +3,10 @@
 from typing import Any
 
 from bitlane.backends.cpu.device import Cpu
+from bitlane.backends.cpu.mul_mat import lookups, products
+from bitlane.backends.cpu.mul_mat.packing import pack, unpack
 from bitlane.backends.kernel import Kernel
-from bitlane.quants import BlockFormat, Packed
-from bitlane.tensor import U8, Array, Tensor
 
-KERNELS: tuple[Kernel[Any, Cpu], ...] = ()
+KERNELS: tuple[Kernel[Any, Cpu], ...] = (*products.KERNELS, *lookups.KERNELS)
 
-
-def pack(device: Cpu, format: BlockFormat, blocks: Array) -> Packed:
-    return Packed(device.upload(blocks).buffer, format, format.weights_shape(blocks.shape))
-
-
-def unpack(device: Cpu, weight: Packed) -> Array:
-    return device.download(Tensor.dense(weight.buffer, weight.blocks_shape, U8))
+__all__ = ["KERNELS", "pack", "unpack"]

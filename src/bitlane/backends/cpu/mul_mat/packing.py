@@ -1,0 +1,30 @@
+"""From GGUF blocks to the layout of kernels/cpu/mul_mat/layout.h, and back."""
+
+import numpy as np
+
+from bitlane.backends.cpu.device import Cpu, call
+from bitlane.backends.cpu.mul_mat.codecs import matrix_count, packed_strides, weights
+from bitlane.backends.device import host_view
+from bitlane.quants import BlockFormat, Packed
+from bitlane.tensor import Array, Role
+
+LEAST_BYTES_PER_TASK = 1 << 18
+
+
+def pack(cpu: Cpu, format: BlockFormat, blocks: Array) -> Packed:
+    shape = format.weights_shape(blocks.shape)
+    _, matrix_bytes = packed_strides(cpu, format, shape)
+    weight = Packed(cpu.allocate(matrix_count(shape) * matrix_bytes, Role.WEIGHT), format, shape)
+    _convert(cpu, "pack", weight, blocks)
+    return weight
+
+
+def unpack(cpu: Cpu, weight: Packed) -> Array:
+    blocks = np.empty(weight.blocks_shape, np.uint8)
+    _convert(cpu, "unpack", weight, blocks)
+    return blocks
+
+
+def _convert(cpu: Cpu, entry: str, weight: Packed, blocks: Array) -> None:
+    tasks = cpu.tasks(blocks.nbytes, LEAST_BYTES_PER_TASK)
+    cpu.execute([call(entry, tasks, weights(cpu, weight), host_view(blocks), matrix_count(weight.shape))])

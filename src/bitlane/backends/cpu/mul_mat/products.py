@@ -1,0 +1,113 @@
+"""mul_mat in its three regimes, and its indexed form. Each encodes the activation once, then multiplies."""
+
+from collections.abc import Callable
+
+from bitlane import ops
+from bitlane.backends.cpu.device import Call, Cpu, call
+from bitlane.backends.cpu.layers.views import rows, tasks_for
+from bitlane.backends.cpu.mul_mat.codecs import RUN, Codec, codec_of, float_rows, weights
+from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
+from bitlane.backends.steps import Argument
+from bitlane.ops.mul_mat import Projection
+from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
+
+# Up to this many tokens, streaming the weights is faster than the GEMM.
+MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = 24, 8
+# A task of the GEMM keeps the records and sums of this many tokens in L2.
+GEMM_TOKENS = 256
+# One expert's batch, and the bytes of its records.
+MOST_IN_BATCH, BATCH_BYTES = 64, 1 << 18
+# Less work than this, in weights times tokens, is done sooner than another thread can be handed it.
+LEAST_WORK_PER_TASK = 1 << 17
+
+
+def _matrix(tensor: Tensor) -> Tensor:
+    """An indexed operand has a row for each slot."""
+    return tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[0] * tensor.shape[1], tensor.shape[2])
+
+
+def _encode(
+    node: Projection, cpu: Cpu, width_of: Callable[[Codec], int], *, for_gemm: bool = False
+) -> tuple[Call, Argument]:
+    """The step that encodes the activation, and the list of products that read it."""
+    x, gate = _matrix(node.x), node.gate and _matrix(node.gate)
+    tokens, k = x.shape
+    runs, tasks = ceil_div(k, RUN), tasks_for(cpu, tokens, x.size)
+    residual = rows(node.residual if isinstance(node, ops.MulMat) else None)
+    encodings: dict[int, tuple[int, Tensor, int]] = {}
+    products = []
+    for weight, out in zip(node.weights, node.outs, strict=True):
+        codec = codec_of(cpu, weight)
+        width = width_of(codec)
+        records = Tensor.empty((round_up(tokens, width), runs, codec.record_bytes), U8)
+        _, records, _ = encodings.setdefault(codec.encode, (codec.address, records, width))
+        products.append((weights(cpu, weight), records, float_rows(_matrix(out)), residual))
+    activation = float_rows(x), rows(gate), node.norm, tokens, k, node.norm.size if node.norm else 0, float(node.eps)
+    staging = rows(Tensor.empty((tasks, runs * RUN)))
+    step = call("encode", tasks, activation, staging, for_gemm, (len(encodings), *encodings.values()))
+    return step, (len(products), *products)
+
+
+def _tasks(node: Projection, cpu: Cpu) -> int:
+    return cpu.tasks(sum(out.size for out in node.outs) * node.x.shape[-1], LEAST_WORK_PER_TASK)
+
+
+def _need_layout(node: Projection) -> Refusal | None:
+    floats = (weight for weight in node.weights if isinstance(weight, Tensor))
+    return need_rows(node.x, *node.outs, *floats, dtypes=FLOATS) or need_rows(node.gate, node.norm)
+
+
+def _gemm_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
+    return _need_layout(node) or need_rows(node.residual)
+
+
+def _vector_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
+    return unless(node.x.shape[0] == 1, "it takes one token") or _gemm_gate(node, cpu)
+
+
+def _batch_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
+    most = MOST_STREAMED_FLOAT if isinstance(node.weights[0], Tensor) else MOST_STREAMED_PACKED
+    return unless(1 < node.x.shape[0] <= most, f"it takes 2 to {most} tokens") or _gemm_gate(node, cpu)
+
+
+def _stream_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
+    tokens = node.x.shape[0]
+    encode, products = _encode(node, cpu, lambda _: tokens)
+    return [encode, call("mul_mat_stream", _tasks(node, cpu), tokens, products)]
+
+
+def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
+    tokens = node.x.shape[0]
+    encode, products = _encode(node, cpu, lambda codec: codec.gemm_width, for_gemm=True)
+    token_parts = ceil_div(tokens, GEMM_TOKENS)
+    tasks = round_up(_tasks(node, cpu), token_parts)
+    return [encode, call("mul_mat_gemm", tasks, tokens, token_parts, products)]
+
+
+def _indexed_gate(node: ops.MulMatIndexed, cpu: Cpu) -> Refusal | None:
+    for tensor in filter(None, (node.x, node.gate, *node.outs)):
+        if not tensor.try_reshape(tensor.shape[0] * tensor.shape[1], tensor.shape[2]):
+            return Refusal(f"the rows of {tensor} are not evenly spaced", tensor)
+    return _need_layout(node) or need_dense(node.ids, dtypes=(I32,))
+
+
+def _indexed_plan(node: ops.MulMatIndexed, cpu: Cpu) -> list[Call]:
+    experts, _, k = node.weights[0].shape
+    slots, used = node.ids.size, node.ids.shape[1]
+    token_bytes = ceil_div(k, RUN) * max(codec_of(cpu, weight).record_bytes for weight in node.weights)
+    most_in_batch = min(MOST_IN_BATCH, ceil_div(BATCH_BYTES, max(1, token_bytes)))
+    schedule = tuple(Tensor.empty(shape, I32) for shape in ((1,), (slots, 3), (slots,)))
+    encode, products = _encode(node, cpu, lambda _: 1)
+    return [
+        call("sort_slots", 1, schedule, Tensor.empty((experts + 1,), I32), node.ids, slots, experts, most_in_batch),
+        encode,
+        call("mul_mat_indexed", _tasks(node, cpu), schedule, experts, used // node.x.shape[1], products),
+    ]
+
+
+KERNELS = (
+    Kernel("mul_mat_vector", ops.MulMat, _vector_gate, _stream_plan),
+    Kernel("mul_mat_batch", ops.MulMat, _batch_gate, _stream_plan),
+    Kernel("mul_mat_gemm", ops.MulMat, _gemm_gate, _gemm_plan),
+    Kernel("mul_mat_indexed", ops.MulMatIndexed, _indexed_gate, _indexed_plan),
+)

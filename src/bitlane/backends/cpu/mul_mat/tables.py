@@ -1,0 +1,40 @@
+"""A format's levels and codebook, as kernels/cpu/mul_mat/codebook.h looks them up."""
+
+import numpy as np
+
+from bitlane.quants import BlockFormat, Family
+from bitlane.tensor import Array
+
+LEVELS_BYTES = 64
+
+
+def lookup_tables(format: BlockFormat, isa: str) -> Array:
+    assert format.codebook is not None
+    codebook = format.codebook.astype(np.int32) * (8 if format.family is Family.SHIFTED else 1)
+    if format.family is Family.TABLE:
+        return _biased(codebook[:, 0])
+    values = np.unique(codebook)
+    picked = np.resize(values, 8)
+    levels = np.r_[picked, -picked] if format.family is Family.GRID else np.r_[picked + 1, picked - 1]
+    numbers = np.searchsorted(values, codebook)
+    if isa == "portable":
+        entries = np.stack([_joined(codebook[:, odd::2] & 0xFF, 8) for odd in (0, 1)]).astype(np.uint32)
+    elif isa == "avx2":
+        entries = _joined(numbers, 4).astype(np.uint32)
+    else:
+        halves = numbers.reshape(len(numbers), 2, -1).swapaxes(0, 1)
+        entries = (_joined(halves, 4) if halves.shape[-1] == 2 else _joined(halves[..., [0, 2, 1, 3]], 2)).astype(
+            np.uint8
+        )
+    return np.concatenate([_biased(levels), entries.ravel().view(np.uint8)])
+
+
+def _biased(levels: Array) -> Array:
+    """Plus the zero of decoder.h."""
+    peak = np.abs(levels).max()
+    return np.resize(levels + (128 if peak > 64 else peak), LEVELS_BYTES).astype(np.uint8)
+
+
+def _joined(fields: Array, width: int) -> Array:
+    """The last axis as one number, lowest field first."""
+    return np.asarray((fields.astype(np.int64) << width * np.arange(fields.shape[-1])).sum(-1))

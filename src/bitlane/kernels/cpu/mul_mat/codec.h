@@ -1,0 +1,52 @@
+// What the kernels that read weights know of a type: a table of its inner loops. Every type is handled alike.
+//
+// Weights come in tiles of LANES rows, one row to a lane, so that a tile times a token is one vector and no sum ever
+// crosses lanes. Along k everything moves in runs of 32 values. A token's run is encoded as one record, and the
+// records of `width` tokens lie side by side: [token / width][run][token % width].
+#pragma once
+
+#include "cpu/layers/views.h"
+
+#define BL_UNROLL _Pragma("GCC unroll 64")
+
+namespace bitlane {
+
+constexpr int RUN = 32;
+constexpr int LINE_BYTES = 64;
+// The GEMM expands a panel, PANEL_TILES tiles by one slab of k, to stay in L1 while the tokens pass by.
+constexpr int PANEL_TILES = 2, PANEL_BYTES = 24 << 10;
+constexpr int SUPER_BLOCK = 256, SUPER_RUNS = SUPER_BLOCK / RUN;
+
+struct Tile {
+  const u8* bytes;
+  const u8* tables;  // the type's levels and codebook, if it has any
+  i64 rows, row_bytes, k;
+};
+
+struct BitMoves;
+
+// Python reads the numbers, and compares `encode` to see which types can share their records.
+struct Codec {
+  i64 lanes;
+  i64 block_bytes;  // of one row's block once it is packed
+  i64 record_bytes;
+  i64 gemm_width;  // tokens that `multiply_panel` takes
+  i64 slab;        // of k, in a panel
+
+  // One token's records, from floats that are padded with zeros to whole runs.
+  void (*encode)(u8* records, const float* x, i64 runs, i64 width, bool for_gemm);
+  // sums[token] = the tile times that token. The records' width is `tokens`.
+  void (*multiply_tile)(Floats* sums, const Tile& tile, const u8* records, i64 tokens);
+  // Writes `count` columns from `first` on, as one of the tiles of a panel.
+  void (*expand)(void* panel, int position, const Tile& tile, i64 first, i64 count);
+  // sums[token][position] += the panel times that token; or =, if `fresh`.
+  void (*multiply_panel)(Floats* sums, const void* panel, const u8* records, i64 count, bool fresh);
+
+  // Block formats only: the exact weights of the first tile of a panel, and where the bits of a block go.
+  void (*panel_columns)(Floats* columns, const void* panel, i64 count);
+  const BitMoves& (*bit_moves)();
+};
+
+#define BL_CODEC(name, ...) BL_EXPORT constinit const bitlane::Codec bl_codec_##name = __VA_ARGS__;
+
+}  // namespace bitlane

@@ -1,0 +1,96 @@
+// How a block format is packed for the CPU. It is the same bits in another order.
+//
+// The blocks of a tile's rows are interleaved word by word, so each vector holds the same word of every row:
+//
+//     code planes   each code is cut into pieces of 8, 4, 2 and 1 bits. A plane holds the pieces of one width, so
+//                   that one shift and one mask give those of four neighbouring codes, a byte each
+//     signs         for grid formats, a word for each run: sign n of the run's octet o is bit 4n + o
+//     small fields  the other signs, the scales and the mins, end to end
+//
+// After the words come d and the offset, in lanes of their own width. Where only seven signs of an octet are stored,
+// the top nibble of the run's word holds a scale.
+#pragma once
+
+#include "cpu/mul_mat/dot.h"
+#include "formats/decode.h"
+
+namespace bitlane {
+
+// Places count bits from the start of one row's words.
+template <class F>
+struct Layout {
+  static constexpr bool GRID = F::FAMILY == Family::grid, OCTETS = GRID || F::FAMILY == Family::shifted;
+  static constexpr int RUNS = F::WEIGHTS / RUN, GROUPS = F::WEIGHTS / F::GROUP, SIGNS = F::WEIGHTS / F::SIGN_SPAN;
+  static constexpr int CODES = [] {
+    if constexpr (F::FAMILY == Family::trits) return F::CODES;
+    return F::WEIGHTS / F::SPAN;
+  }();
+  static constexpr int SCALES_AMONG_SIGNS = F::SIGN_BITS == 7 ? RUNS : 0;
+
+  static constexpr int FIRST_SIGN = CODES * F::CODE_BITS;
+  static constexpr int FIRST_SCALE = FIRST_SIGN + (GRID ? F::WEIGHTS : SIGNS * F::SIGN_BITS);
+  static constexpr int FIRST_MIN = FIRST_SCALE + (GROUPS - SCALES_AMONG_SIGNS) * F::SCALE_BITS;
+  static constexpr int WORDS = (FIRST_MIN + GROUPS * F::MIN_BITS + 31) / 32;
+  static constexpr int BYTES = 4 * WORDS + (F::D_BITS + F::OFFSET_BITS) / 8;
+  static_assert(BYTES <= F::BYTES * 1.05);
+
+  // The bits of a code that wider planes hold, and so the plane's first word.
+  static constexpr int bits_before(int width) { return F::CODE_BITS & -2 * width; }
+  static constexpr int plane(int width) { return CODES * bits_before(width) / 32; }
+
+  static constexpr int code_place(int code, int bit) {
+    int width = 8;
+    while (bit >= bits_before(width) + (F::CODE_BITS & width)) width /= 2;
+    // Codebook entries are looked up in pairs, from the even bytes and from the odd ones.
+    const int byte = OCTETS ? code % 2 * 2 + code / 2 % 2 : code % 4, in_byte = code / 4 * width;
+    return 32 * (plane(width) + in_byte / 8) + 8 * byte + in_byte % 8 + bit - bits_before(width);
+  }
+
+  static constexpr int sign_place(int sign, int bit) {
+    return FIRST_SIGN + (GRID ? sign / 4 * 32 + 4 * bit + sign % 4 : sign);
+  }
+
+  static constexpr int scale_place(int group) {
+    return group < SCALES_AMONG_SIGNS ? FIRST_SIGN + 32 * group + 28
+                                      : FIRST_SCALE + (group - SCALES_AMONG_SIGNS) * F::SCALE_BITS;
+  }
+
+  static constexpr int min_place(int group) { return FIRST_MIN + group * F::MIN_BITS; }
+};
+
+// One block of a tile.
+template <class F>
+struct PackedBlock {
+  using L = Layout<F>;
+  const u8* bytes;
+
+  BL_INLINE Words word(int index) const { return load_as<Words>(bytes + index * VECTOR_BYTES); }
+  BL_INLINE const u8* d() const { return bytes + L::WORDS * VECTOR_BYTES; }
+  BL_INLINE const u8* offset() const { return d() + F::D_BITS / 8 * LANES; }
+
+  BL_INLINE Words field(int place, int width) const {
+    Words value = word(place / 32) >> place % 32;
+    if (place % 32 + width > 32) value |= word(place / 32 + 1) << (32 - place % 32);
+    return value & ((1u << width) - 1);
+  }
+
+  // Bits FIRST and up of a run's codes 4 * quad to 4 * quad + 3, a byte each.
+  template <int FIRST = 0>
+  BL_INLINE Words codes(int run, int quad) const {
+    Words value = {};
+    BL_UNROLL for (int width = 8; width; width /= 2) {
+      const int to = L::bits_before(width) - FIRST, run_bits = RUN_QUADS / F::SPAN * width;
+      if (!(F::CODE_BITS & width) || to < 0 || to >= 8) continue;
+      // Two terms, not one sum: for a run of whole words, the shift is then a constant.
+      const Words pieces = word(L::plane(width) + run * run_bits / 8 + quad * width / 8);
+      const int from = run * run_bits % 8 + quad * width % 8;
+      const Words moved = run_bits % 8 ? pieces >> from << to
+                          : from > to  ? pieces >> (from - to)
+                                       : pieces << (to - from);
+      value |= moved & EACH_BYTE * ((1 << width) - 1) << to;
+    }
+    return value;
+  }
+};
+
+}  // namespace bitlane

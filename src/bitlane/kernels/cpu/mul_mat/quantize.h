@@ -1,0 +1,53 @@
+// Encoding a token as int8 records.
+//
+// Each run has its own scale. Only for the GEMM of a format with super-blocks do eight runs share one, which takes a
+// multiply out of its inner loop.
+#pragma once
+
+#include "cpu/mul_mat/scheme.h"
+
+namespace bitlane {
+
+// As integers, magnitudes keep their order and a NaN is the greatest, so it reaches the scale and the token's output.
+BL_INLINE float peak_of(const float* x, int count) {
+  constexpr i32 LEAST = 7 << 23;  // 2^-120, whose ratio to ACTIVATION_PEAK is still finite
+  i32 peak = LEAST;
+#pragma GCC unroll 1
+  for (int i = 0; i < count; ++i) peak = greater(peak, bit_cast<i32>(x[i]) & 0x7FFFFFFF);
+  return bit_cast<float>(peak);
+}
+
+template <class S, int ZERO, bool INTERLEAVED>
+BL_INLINE void quantize_run(typename S::Record& record, const float* x, float peak) {
+  constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to an integer, and leaves that in the low bits
+  const float inverse = ACTIVATION_PEAK / peak;
+  i8 rounded[RUN], slots[RUN];
+#pragma GCC unroll 1
+  for (int i = 0; i < RUN; ++i) rounded[i] = i8(bit_cast<i32>(x[i] * inverse + ROUNDER));
+  BL_UNROLL for (int slot = 0; slot < RUN; ++slot) slots[slot] = rounded[weight_in_slot<INTERLEAVED>(slot)];
+  __builtin_memcpy(record.quads, slots, RUN);
+  record.scale = peak * (1.0f / ACTIVATION_PEAK);
+
+  constexpr int SUMMED = RUN / S::SUMS, FACTOR = S::NIBBLES ? -ZERO / 16 : -ZERO;
+  BL_UNROLL for (int sum = 0; sum < S::SUMS; ++sum) {
+    int halves[2] = {};
+    BL_UNROLL for (int slot = 0; slot < SUMMED; ++slot) halves[slot / 2 % 2] += slots[sum * SUMMED + slot];
+    record.sums[sum] =
+        S::MINS ? bit_cast<u32>(float(halves[0] + halves[1])) : Dot::start(FACTOR * halves[0], FACTOR * halves[1]);
+  }
+}
+
+template <class S, int ZERO, bool INTERLEAVED, bool SUPER>
+void quantize(u8* records, const float* x, i64 runs, i64 width, bool for_gemm) {
+  float peak = 0;
+  for (i64 run = 0; run < runs; ++run, x += RUN) {
+    if (!(SUPER && for_gemm)) {
+      peak = peak_of(x, RUN);
+    } else if (run % SUPER_RUNS == 0) {
+      peak = peak_of(x, SUPER_BLOCK);
+    }
+    quantize_run<S, ZERO, INTERLEAVED>(reinterpret_cast<typename S::Record*>(records)[run * width], x, peak);
+  }
+}
+
+}  // namespace bitlane

@@ -1,0 +1,56 @@
+// Weights as floats: dequantize, where a task owns whole tiles, and get_rows, where it owns whole tokens.
+//
+// To decode all the rows of a tile takes no longer than to decode one.
+#include "cpu/mul_mat/operands.h"
+#include "cpu/mul_mat/transpose.h"
+
+namespace bitlane {
+namespace {
+
+// Writes `count` rows of a tile, from its row `lane` on, to the rows of `out` from `row` on.
+void decode_rows(const Task& task, FloatRows out, i64 row, const Codec& codec, const Tile& tile, i64 lane, i64 count) {
+  Floats* columns = static_cast<Floats*>(task.scratch) + PANEL_BYTES / sizeof(Floats);
+  for (i64 first = 0; first < tile.k; first += SUPER_BLOCK) {
+    const i64 size = lesser<i64>(SUPER_BLOCK, tile.k - first);
+    codec.expand(task.scratch, 0, tile, first, size);
+    codec.panel_columns(columns, task.scratch, size);
+    for (i64 at = 0; at < size; at += LANES) {
+      transpose(reinterpret_cast<Floats(&)[LANES]>(columns[at]));
+      for (i64 i = 0; i < count; ++i) out.put(row + i, first + at, columns[at + lane + i], LANES);
+    }
+  }
+}
+
+void dequantize(Task task, FloatRows out, Weights weights, i64 experts) {
+  const i64 tiles = weights.tiles();
+  for (i64 index = task.begin(experts * tiles); index < task.end(experts * tiles); ++index) {
+    const Tile tile = weights.tile(index % tiles, index / tiles);
+    decode_rows(task, out, index / tiles * weights.rows + index % tiles * LANES, *weights.codec, tile, 0, tile.rows);
+  }
+}
+
+// Calls fetch(token, row) for this task's tokens whose id is a row.
+template <class Fetch>
+BL_INLINE void for_each_id(const Task& task, FloatRows out, const i32* ids, i64 tokens, i64 rows, i64 k, Fetch fetch) {
+  for (i64 token = task.begin(tokens); token < task.end(tokens); ++token)
+    0 <= ids[token] && ids[token] < rows ? fetch(token, ids[token]) : out.fill_with_nan(token, k);
+}
+
+void get_packed_rows(Task task, FloatRows out, const i32* ids, i64 tokens, Weights table) {
+  for_each_id(task, out, ids, tokens, table.rows, table.k, [&](i64 token, i64 row) {
+    decode_rows(task, out, token, *table.codec, table.tile(row / LANES), row % LANES, 1);
+  });
+}
+
+void get_float_rows(Task task, FloatRows out, const i32* ids, i64 tokens, FloatRows table, i64 rows, i64 k) {
+  for_each_id(task, out, ids, tokens, rows, k, [&](i64 token, i64 row) {
+    table.with_row(row, [&](const auto* from) { out.with_row(token, [&](auto* to) { convert_row(to, from, k); }); });
+  });
+}
+
+}  // namespace
+}  // namespace bitlane
+
+BL_ENTRY(dequantize, bitlane::dequantize)
+BL_ENTRY(get_packed_rows, bitlane::get_packed_rows)
+BL_ENTRY(get_float_rows, bitlane::get_float_rows)
