@@ -17,7 +17,7 @@ from bitlane.backends.steps import Executable, Locate, Location, Step, seconds_o
 from bitlane.errors import OutOfMemory
 from bitlane.ops import Operand
 from bitlane.quants import BlockFormat, Packed
-from bitlane.tensor import ALIGNMENT, Array, Buffer, DType, Role, Shape, Tensor
+from bitlane.tensor import ALIGNMENT, U8, Array, Buffer, DType, Role, Shape, Tensor
 
 
 class Device(ABC):
@@ -27,6 +27,7 @@ class Device(ABC):
     description: str
     kernels: Sequence[Kernel[Any, Any]]  # the first whose gate accepts a node gets it
     is_gpu = False
+    is_coprocessor = False  # holds no part of a model, and serves the CPU with the ops that it has kernels for
     shares_host_memory = True
 
     def __init__(self) -> None:
@@ -36,13 +37,13 @@ class Device(ABC):
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         """`replayed` promises many runs at fixed addresses on the device's own stream."""
 
-    @abstractmethod
     def pack(self, format: BlockFormat, blocks: Array) -> Packed:
         """From dense GGUF blocks, uint8 (rows, bytes) or (experts, rows, bytes), to this device's layout."""
+        return Packed(self.upload(blocks).buffer, format, format.weights_shape(blocks.shape))
 
-    @abstractmethod
     def unpack(self, weight: Packed) -> Array:
         """The bytes that `pack` was given."""
+        return self.download(Tensor.dense(weight.buffer, weight.blocks_shape, U8))
 
     @abstractmethod
     def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:

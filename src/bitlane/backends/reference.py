@@ -11,7 +11,7 @@ from bitlane.backends.kernel import Kernel
 from bitlane.backends.steps import Executable, Locate, Step
 from bitlane.errors import BitlaneError
 from bitlane.ops import Node, Operand
-from bitlane.quants import BlockFormat, Packed
+from bitlane.quants import Packed
 from bitlane.tensor import U8, Array, Tensor
 
 
@@ -24,10 +24,6 @@ def plan_definition(node: Node, device: Device) -> list[Step]:
     return [Define(node=node, arguments=tuple(operand for _, operand in node.operands()))]
 
 
-def _blocks(weight: Packed) -> Tensor:
-    return Tensor.dense(weight.buffer, weight.blocks_shape, U8)
-
-
 @dataclass
 class _Host:
     locate: Locate
@@ -38,7 +34,7 @@ class _Host:
 
     def floats(self, operand: Operand, index: Any = ...) -> Array:
         if isinstance(operand, Packed):
-            return operand.format.decode(self(_blocks(operand))[index])
+            return operand.format.decode(self(Tensor.dense(operand.buffer, operand.blocks_shape, U8))[index])
         return np.asarray(self(operand)[index], np.float32)
 
 
@@ -60,12 +56,6 @@ class Reference(Device):
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         return _Definitions(cast("Sequence[Define]", steps), locate)
-
-    def pack(self, format: BlockFormat, blocks: Array) -> Packed:
-        return Packed(self.upload(blocks).buffer, format, format.weights_shape(blocks.shape))
-
-    def unpack(self, weight: Packed) -> Array:
-        return self.download(_blocks(weight))
 
     def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
         raise BitlaneError("the reference device is not for timing; choose cpu or a GPU")

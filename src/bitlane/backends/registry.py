@@ -14,6 +14,7 @@ from bitlane.backends.cpu.threads import default_threads
 from bitlane.backends.device import Device
 from bitlane.backends.gpu import sim
 from bitlane.backends.gpu.device import named_target
+from bitlane.backends.hexagon.device import Hexagon
 from bitlane.backends.reference import Reference
 from bitlane.errors import BitlaneError
 
@@ -35,9 +36,11 @@ def open_device(name: str, threads: int | None = None) -> Device:
             return _cuda(int(index or 0), target)
         case ("gpu-sim", "", target):
             return _gpu_sim(target or "sm_90")
+        case ("hexagon", "", ""):
+            return _hexagon()
         case ("reference", "", ""):
             return _reference()
-    raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], gpu-sim or reference")
+    raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], hexagon, gpu-sim or reference")
 
 
 def survey() -> Iterator[tuple[str, str]]:
@@ -56,7 +59,7 @@ def survey() -> Iterator[tuple[str, str]]:
             yield name, description
         if description.startswith(UNAVAILABLE):
             break
-    yield from map(described, ("gpu-sim", "reference"))
+    yield from map(described, ("hexagon", "gpu-sim", "reference"))
 
 
 @cache
@@ -91,4 +94,4 @@ def _gpu_sim(target: str) -> Device:
     return sim.GpuSim(f"gpu-sim@{target}".removesuffix("@sm_90"), named_target(target, sim.MULTIPROCESSORS))
 
 
-_reference = cache(Reference)
+_hexagon, _reference = cache(Hexagon), cache(Reference)

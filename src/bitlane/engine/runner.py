@@ -61,7 +61,7 @@ class Runner:
         return Budget(
             needs=parameters.needs,
             gpu=gpu,
-            host=open_device("cpu", settings.threads) if gpu else self.device,
+            host=open_device("cpu", settings.threads) if gpu or self.device.is_coprocessor else self.device,
             context=settings.context or min(decoder.trained_context, MAX_CONTEXT),
             gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
             cpu_expert_layers=settings.n_cpu_moe,

@@ -37,7 +37,7 @@ class Transfer:
 
 @dataclass
 class Placer:
-    """A node belongs with its weights and state, or else with the node before it.
+    """A node belongs with its weights and state, or else with the node before it, unless a coprocessor has its op.
 
     If that device refuses it, it goes to the first later one in `devices` that does not.
     """
@@ -51,21 +51,29 @@ class Placer:
         return next(device for device in self.devices if device.name == name)
 
     def home(self, node: Node) -> Device | None:
+        for device in self.devices:
+            if device.is_coprocessor and any(isinstance(node, kernel.op) for kernel in device.kernels):
+                return device
         for _, operand in node.operands():
             if operand.buffer.role in (Role.WEIGHT, Role.STATE):
                 return self.device_named(operand.buffer.device)
         return None
 
+    @property
+    def _first_home(self) -> Device:
+        return next((device for device in self.devices if not device.is_coprocessor), self.devices[0])
+
     def accepts(self, node: Node) -> bool:
         """Whether the node can run where it belongs, with its operands as they are."""
-        return select(node, self.home(node) or self.devices[0], {*self.disabled, DENSIFY}).kernel is not None
+        return select(node, self.home(node) or self._first_home, {*self.disabled, DENSIFY}).kernel is not None
 
     def place(self, nodes: Sequence[Node]) -> list[Placed | Transfer]:
         schedule = _Schedule(self)
-        home = self.devices[0]
+        previous = self._first_home
         for index, node in enumerate(nodes):
-            home = self.home(node) or home
+            home = self.home(node) or previous
             schedule.add(node, home, index)
+            previous = previous if home.is_coprocessor else home
         schedule.send_results_home()
         return schedule.items
 

@@ -1,0 +1,1 @@
+"""A Hexagon DSP that serves concat and copy. It runs under QEMU; it has not run on hardware."""
