@@ -25,7 +25,7 @@ def units(folder: Path) -> list[Path]:
 
 def link(out: Path, kernels: Path, sources: Iterable[Path], *options: str) -> None:
     """`kernels` is the folder that includes are named from."""
-    linking = ("-nostdlib", "-static", f"--ld-path={shutil.which(LINKER)}")
+    linking = ("-nostdlib", "-static", "-fuse-ld=lld")
     command = [CLANG, *FLAGS, *linking, f"-I{kernels}", *options, *map(str, sources), "-o", str(out)]
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
