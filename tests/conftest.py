@@ -50,3 +50,11 @@ def gpu(request):
 def device(request):
     """Each device with native kernels."""
     return open_device(request.param)
+
+
+@pytest.fixture
+def hexagon():
+    try:
+        return open_device("hexagon")
+    except BitlaneError as error:
+        pytest.skip(str(error))

@@ -7,6 +7,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from bitlane.backends.hexagon import toolchain
@@ -43,26 +44,27 @@ class Emulator:
             self._process = process
             return int.from_bytes(answer, "little")
 
-    def _start(self) -> subprocess.Popen[bytes]:
-        library = self._kernels / "hexagon"
+    @cached_property
+    def _program(self) -> Path:
+        folder = tempfile.TemporaryDirectory(prefix="bitlane-hexagon-")
+        weakref.finalize(self, folder.cleanup)
         machine = {"SHARED_BASE": SHARED_BASE, "SHARED_BYTES": SHARED_BYTES, "VTCM_PAGE_BYTES": VTCM_BYTES}
         defines = ["-DBL_MODEL_DMA", *(f"-D{name}={value}u" for name, value in machine.items())]
         defines += ["-DBL_CHECK_GATHERS"] * self._checks_gathers
-        folder = tempfile.TemporaryDirectory(prefix="bitlane-hexagon-")
         program = Path(folder.name) / "dsp"
-        toolchain.link(
-            program, self._kernels, toolchain.units(library) + toolchain.units(library / "emulator"), *defines
-        )
+        toolchain.link(program, self._kernels, sorted(self._kernels.glob("hexagon/**/*.c*")), *defines)
+        return program
+
+    def _start(self) -> subprocess.Popen[bytes]:
         # QEMU 7 knows no processor after v67, but runs the instructions that the kernels use.
         process = subprocess.Popen(
-            [toolchain.QEMU, "-cpu", "v67", program],
+            [toolchain.QEMU, "-cpu", "v67", self._program],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             pass_fds=[self._memory.file],
             start_new_session=True,  # Ctrl-C is for this process to handle
         )
-        weakref.finalize(self, folder.cleanup)
         weakref.finalize(self, _stop, process)
         _send(process, self._memory.file)
         return process

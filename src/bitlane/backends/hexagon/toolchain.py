@@ -19,10 +19,6 @@ def require_programs() -> None:
         raise BitlaneError(f"hexagon needs {', '.join(missing)}; on Debian: apt install clang-22 lld-22 qemu-user")
 
 
-def units(folder: Path) -> list[Path]:
-    return sorted(folder.glob("*.c*"))
-
-
 def link(out: Path, kernels: Path, sources: Iterable[Path], *options: str) -> None:
     """`kernels` is the folder that includes are named from."""
     linking = ("-nostdlib", "-static", "-fuse-ld=lld")

@@ -1,5 +1,5 @@
-// Any layout into another type, one element at a time, by way of float32. This file alone is C++, so that it rounds with
-// the same code as every other device; it has C linkage and needs no runtime.
+// Any layout into another type, one element at a time, by way of float32. This file alone is C++, so that it rounds
+// with the same code as every other device; it has C linkage and needs no runtime.
 #include "common/convert.h"
 
 #include "hexagon/planes.h"

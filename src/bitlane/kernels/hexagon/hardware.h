@@ -53,9 +53,12 @@ static inline void hvx_gather_sync(HVX_Vector* vtcm) {
   (void)*(volatile HVX_Vector*)vtcm;
 }
 
+void checked_gather(HVX_Vector* to, const uint8_t* region, uint32_t last_offset, HVX_Vector offsets);
+void checked_gather_sync(HVX_Vector* vtcm);
+
 #ifdef BL_CHECK_GATHERS
-void gather(HVX_Vector* to, const uint8_t* region, uint32_t last_offset, HVX_Vector offsets);
-void gather_sync(HVX_Vector* vtcm);
+#define gather checked_gather
+#define gather_sync checked_gather_sync
 #else
 #define gather hvx_gather
 #define gather_sync hvx_gather_sync

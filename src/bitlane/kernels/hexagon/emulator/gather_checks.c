@@ -11,7 +11,7 @@ static struct {
 static HVX_Vector results[MOST_PENDING];
 static uint32_t pending_count;
 
-void gather(HVX_Vector* to, const uint8_t* start, uint32_t last_offset, HVX_Vector offsets) {
+void checked_gather(HVX_Vector* to, const uint8_t* start, uint32_t last_offset, HVX_Vector offsets) {
   const Range region = range(start, last_offset + 1), destination = range(to, VECTOR_BYTES);
   require(in_vtcm(region), "a gather reads outside VTCM");
   require(in_vtcm(destination), "a gather writes outside VTCM");
@@ -33,7 +33,7 @@ void gather(HVX_Vector* to, const uint8_t* start, uint32_t last_offset, HVX_Vect
   hvx_gather(&results[pending_count++], start, last_offset, offsets);
 }
 
-void gather_sync(HVX_Vector* at) {
+void checked_gather_sync(HVX_Vector* at) {
   require(in_vtcm(range(at, VECTOR_BYTES)), "a gather's sync is outside VTCM");
   hvx_gather_sync(at);
   for (uint32_t index = 0; index < pending_count; ++index) *pending[index].to = results[index];
