@@ -1,56 +1,56 @@
 """bitlane perf-ops"""
 
 import json
-from collections.abc import Collection, Sequence
+from typing import Annotated
+
+from typer import Option
 
 from bitlane.backends import open_device
 from bitlane.backends.hexagon.device import Hexagon
 from bitlane.cli.op_options import Backend, Op, Pattern
 from bitlane.cli.options import Disable, Json, Threads
-from bitlane.harness import cases
-from bitlane.harness.case import Case
-from bitlane.harness.packets import count_packets
-from bitlane.harness.timing import measure_bandwidth, prepare
+from bitlane.graph.select import require_kernels
+from bitlane.harness import cases, perf
+from bitlane.harness.timing import measure_bandwidth
+
+Ab = Annotated[str | None, Option("--ab", metavar="KERNEL", help="Time with and without this kernel, as A, B, B, A.")]
 
 
 def perf_ops(
     backend: Backend = "auto",
     op: Op = None,
     pattern: Pattern = None,
+    ab: Ab = None,
     disable: Disable = None,
     threads: Threads = None,
     as_json: Json = False,
 ) -> None:
     """Time ops on a device with cold operands, and check their results."""
-    device = open_device(backend, threads)
+    device, disabled = open_device(backend, threads), disable or []
+    require_kernels([*disabled, ab] if ab else disabled, [device])
     if isinstance(device, Hexagon):
-        _print_packets(device, cases.matching(cases.BENCHMARKS, op or "concat,copy", pattern), disable or (), as_json)
+        head = f"{device} is emulated, so these are instruction packets, not times; the DMA engine's work is left out"
+        chosen = cases.matching(cases.BENCHMARKS, op or "concat,copy", pattern)
+        rows = (perf.count(case, device, disabled, ab) for case in chosen)
+    else:
+        chosen, bandwidth = cases.matching(cases.BENCHMARKS, op, pattern), measure_bandwidth(device)
+        head = f"{device} ({device.description}) reads {bandwidth / 1e9:.1f} GB/s"
+        rows = (perf.measure(case, device, bandwidth, disabled, ab) for case in chosen)
+    if as_json:
+        print(json.dumps(list(rows), indent=2))
         return
-    chosen = cases.matching(cases.BENCHMARKS, op, pattern)
-    bandwidth = measure_bandwidth(device)
-    if not as_json:
-        print(f"{device} ({device.description}) reads {bandwidth / 1e9:.1f} GB/s")
-    rows = []
-    for case in chosen:
-        (timed,) = prepare(case, device, [disable or ()])
-        seconds = timed.measure()
-        rate = timed.bytes_moved / seconds
-        rows.append({"op": case.op, "case": case.name, "us": seconds * 1e6})
-        if not as_json:
-            figures = f"{seconds * 1e6:10.1f} us {rate / 1e9:8.1f} GB/s {rate / bandwidth:4.0%}"
-            print(f"{figures}  {case}  [{', '.join(timed.kernels)}]", flush=True)
-    if as_json:
-        print(json.dumps(rows, indent=2))
+    print(head)
+    for row in rows:
+        print(_line(row), flush=True)
 
 
-def _print_packets(device: Hexagon, chosen: Sequence[Case], disabled: Collection[str], as_json: bool) -> None:
-    if not as_json:
-        print(f"{device} is emulated, so these are instruction packets, not times; the DMA engine's work is left out")
-    rows = []
-    for case in chosen:
-        counted = count_packets(case, device, disabled)
-        rows.append({"op": case.op, "case": case.name, **counted._asdict()})
-        if not as_json:
-            print(f"{counted.packets:12,} packets  {case}  [{', '.join(counted.kernels)}]", flush=True)
-    if as_json:
-        print(json.dumps(rows, indent=2))
+def _line(row: perf.Row) -> str:
+    def cost(figures: perf.Row) -> str:
+        return f"{figures['us']:.1f} us" if "us" in figures else f"{figures['packets']:,} packets"
+
+    rate = f" {row['gb_per_s']:8.1f} GB/s {row['bandwidth_share']:4.0%}" if "us" in row else ""
+    line = f"{cost(row):>18}{rate}  {row['op']} {row['case']}  [{', '.join(row['kernels'])}]"
+    if without := row.get("without"):
+        spread = f" ({row['speedup_low']:.2f} to {row['speedup_high']:.2f})" if "us" in row else ""
+        line += f"  {row['speedup']:.2f}x{spread} against {cost(without)} [{', '.join(without['kernels'])}]"
+    return line

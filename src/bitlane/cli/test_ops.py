@@ -9,6 +9,7 @@ import typer
 from bitlane.backends import open_device
 from bitlane.cli.op_options import Backend, Op, Pattern
 from bitlane.cli.options import Disable, Json, Threads
+from bitlane.graph.select import require_kernels
 from bitlane.harness import cases
 from bitlane.harness.check import check
 
@@ -23,6 +24,7 @@ def test_ops(
 ) -> None:
     """Check ops on a device against their NumPy definitions."""
     device = open_device(backend, threads)
+    require_kernels(disable or (), [device])
     rows = []
     for case in cases.matching(cases.TESTS, op, pattern):
         outcome = check(case, device, disable or ())

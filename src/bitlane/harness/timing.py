@@ -1,9 +1,12 @@
 """Timing cases with cold operands, and measuring a device's bandwidth."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,22 +15,25 @@ from bitlane.backends.steps import Location
 from bitlane.errors import BitlaneError
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.check import check, link
-from bitlane.tensor import U8, Array, Role
+from bitlane.tensor import U8, Array, Role, ceil_div
 
 # Operands rotate through this many bytes, which is several times any cache, in at most MAX_COPIES sets.
-CPU_ROTATION, GPU_ROTATION, MAX_COPIES = 120e6, 400e6, 256
+CPU_ROTATION, GPU_ROTATION, MAX_COPIES = 120e6, 400e6, 1024
+LEAST_GPU_CALLS = 48  # to a run, so that starting it and waiting for it do not show
 WARM_UPS, LEAST_RUNS, MOST_RUNS, ENOUGH_SECONDS = 1, 5, 21, 0.2
+MOST_RUNS_A_TURN, SECONDS_A_TURN = 7, 0.05
 STREAM_BYTES, STREAM_CHUNK = 1 << 30, 1 << 24
 
 
-def seconds_of_runs(run: Callable[[], object], device: Device) -> list[float]:
+def seconds_of_runs(run: Callable[[], object], device: Device, count: int = 0) -> list[float]:
+    """Exactly `count` runs if that is given; else a warm-up that is left out, and then as many as are worth it."""
     times: list[float] = []
-    while len(times) < WARM_UPS + (MOST_RUNS if sum(times[WARM_UPS:]) < ENOUGH_SECONDS else LEAST_RUNS):
+    while len(times) < (count or WARM_UPS + (MOST_RUNS if sum(times[WARM_UPS:]) < ENOUGH_SECONDS else LEAST_RUNS)):
         start = time.perf_counter()
         run()
         device.synchronize()
         times.append(time.perf_counter() - start)
-    return times[WARM_UPS:]
+    return times if count else times[WARM_UPS:]
 
 
 def measure_bandwidth(device: Device) -> float:
@@ -45,38 +51,82 @@ def measure_bandwidth(device: Device) -> float:
     return STREAM_BYTES * passes / best
 
 
+class Rotation(NamedTuple):
+    """A run makes `passes` over `copies` sets of operands."""
+
+    copies: int
+    passes: int
+
+    @staticmethod
+    def cold(bytes_moved: int, device: Device) -> "Rotation":
+        copies = int(min(MAX_COPIES, max(2, (GPU_ROTATION if device.is_gpu else CPU_ROTATION) // max(bytes_moved, 1))))
+        return Rotation(copies, ceil_div(LEAST_GPU_CALLS, copies) if device.is_gpu else 1)
+
+    @property
+    def calls(self) -> int:
+        return self.copies * self.passes
+
+
 @dataclass(frozen=True)
 class Timed:
-    """A case that gave the right result, linked over many sets of operands."""
+    """One way to do an op, ready to run it `calls` times over."""
 
-    kernels: tuple[str, ...]
-    bytes_moved: int
-    measure: Callable[[], float]  # the median seconds of one call
+    run: Callable[[], object]
+    calls: int
+    bytes_moved: int = 0  # by one call
+    kernels: tuple[str, ...] = ()
+
+    def measure(self, device: Device) -> float:
+        """The median seconds of one call."""
+        return statistics.median(seconds_of_runs(self.run, device)) / self.calls
 
 
-def prepare(case: Case, device: Device, variants: Sequence[Collection[str]] = ((),)) -> list[Timed]:
-    """One for each set of disabled kernels, all on the same operands."""
+def prepare(case: Case, device: Device, disabled: Collection[str] = (), ab: str | None = None) -> list[Timed]:
+    """A case, checked against the definitions; and if the kernel `ab` runs it, the same operands without that."""
     drawn: list[Array] = []
-    outcomes = [check(case, device, disabled, drawn) for disabled in variants]
+    variants, outcomes = [disabled], [check(case, device, disabled, drawn)]
+    if ab and ab in outcomes[0].kernels:
+        variants.append([*disabled, ab])
+        outcomes.append(check(case, device, variants[1], drawn))
     for outcome in outcomes:
         if outcome.status != "OK":
             raise BitlaneError(f"{case}: {outcome.status}: {outcome.detail}")
     nodes = Inputs(device, drawn).build(case)
     moved = sum(node.bytes_moved() for node in nodes)
-    copies = int(min(MAX_COPIES, max(2, (GPU_ROTATION if device.is_gpu else CPU_ROTATION) // max(moved, 1))))
-    for _ in range(copies - 1):
+    rotation = Rotation.cold(moved, device)
+    for _ in range(rotation.copies - 1):
         nodes += Inputs(device, drawn).build(case)
-
-    def timer(disabled: Collection[str]) -> Callable[[], float]:
-        program = link(nodes, device, disabled)
-        return lambda: statistics.median(seconds_of_runs(program.run, device)) / copies
-
     return [
-        Timed(outcome.kernels, moved, timer(disabled)) for outcome, disabled in zip(outcomes, variants, strict=True)
+        Timed(link(nodes * rotation.passes, device, variant).run, rotation.calls, moved, outcome.kernels)
+        for outcome, variant in zip(outcomes, variants, strict=True)
     ]
 
 
-def abba(a: Callable[[], float], b: Callable[[], float], rounds: int = 3) -> tuple[list[float], list[float]]:
-    """Each round's mean for both, measured in the order A, B, B, A so that a drift cancels."""
-    measured = [(a(), b(), b(), a()) for _ in range(rounds)]
-    return [(m[0] + m[3]) / 2 for m in measured], [(m[1] + m[2]) / 2 for m in measured]
+def abba(rivals: Sequence[Timed], device: Device, rounds: int) -> list[list[float]]:
+    """Each rival's seconds a call in each round. They take turns as A, B, B, A, so that a drift cancels."""
+
+    def take_turns(order: Sequence[int], runs: Sequence[int]) -> list[float]:
+        schedule = [rivals[rival].run for rival in order for _ in range(runs[rival])]
+        pending = iter(schedule)
+        times = iter(seconds_of_runs(lambda: next(pending)(), device, len(schedule)))
+        return [statistics.median(islice(times, runs[rival])) for rival in order]
+
+    forward = range(len(rivals))
+    warm_ups = take_turns(forward, [1] * len(rivals))
+    runs = [min(MOST_RUNS_A_TURN, math.ceil(SECONDS_A_TURN / seconds)) for seconds in warm_ups]
+    turns = np.reshape(take_turns([*forward, *reversed(forward)] * rounds, runs), (rounds, 2, -1))
+    means = (turns[:, 0] + turns[:, 1, ::-1]) / 2
+    return [(means[:, index] / rival.calls).tolist() for index, rival in enumerate(rivals)]
+
+
+class Ratio(NamedTuple):
+    """Of two rivals' times, over the rounds."""
+
+    median: float
+    low: float
+    high: float
+
+    @staticmethod
+    def of(numerators: Sequence[float], denominators: Sequence[float]) -> "Ratio":
+        ratios = [a / b for a, b in zip(numerators, denominators, strict=True)]
+        return Ratio(statistics.median(ratios), min(ratios), max(ratios))

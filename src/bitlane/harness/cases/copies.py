@@ -124,4 +124,14 @@ def _tests() -> Iterator[Case]:
     yield concat(0, ((0, 3), dense), ((0, 3), dense))
 
 
-TESTS, BENCHMARKS = list(_tests()), [conv_input(8192, 512)]
+def _benchmarks() -> Iterator[Case]:
+    yield from (conv_input(8192, tokens) for tokens in (1, 4, 512, 1024, 2048))
+    yield copy((8192, 3), gapped, new_shape=(3 * 8192,))
+    yield concat(0, ((4096, 2048), dense), ((11, 2048), dense))
+    yield conv_input(8192, 2048, dtype=F16)
+    yield concat(1, ((8192, 512), dense), ((8192, 128), dense))
+    yield copy((8192, 512), gapped)
+    yield conversion(F32, F16, (4096, 2048))
+
+
+TESTS, BENCHMARKS = list(_tests()), list(_benchmarks())

@@ -10,6 +10,7 @@ from bitlane.backends.cpu.copies.arguments import LEAST_BYTES_PER_TASK
 from bitlane.backends.cpu.copies.general import plan_general
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.kernel import Refusal, unless
+from bitlane.backends.steps import Argument
 from bitlane.tensor import Tensor, ceil_div
 from bitlane.tensor.moves import Move, Path, ShortRows, Stage
 
@@ -92,9 +93,8 @@ def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
     taps = list(pattern.taps())
     periods = pattern.safe_periods(taps)
     first, stop = periods.start * pattern.period_rows, periods.stop * pattern.period_rows
-    table = [
-        (window[:, periods.start], *window.strides, ends_vector, *_as_words(picks))
-        for window, picks, ends_vector in taps
+    table: list[Argument] = [
+        (window[:, periods.start], window.strides, ends_vector, _as_words(picks)) for window, picks, ends_vector in taps
     ]
     geometry = (to.strides[0], to.shape[0], len(periods), pattern.period_bytes)
     tasks = cpu.tasks(to.nbytes, LEAST_BYTES_PER_TASK)

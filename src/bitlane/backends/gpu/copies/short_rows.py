@@ -7,6 +7,7 @@ from bitlane.backends.copies import MISFITS, Route
 from bitlane.backends.gpu.copies.arguments import PACKS, THREADS, WORDS_PER_THREAD, axis_argument
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.kernel import Refusal, unless
+from bitlane.backends.steps import Argument
 from bitlane.tensor import ceil_div, round_up
 from bitlane.tensor.moves import SHORT_ROW, Axis, Move, Path, Stage
 
@@ -29,7 +30,7 @@ def _plan(stage: Stage, gpu: Gpu) -> list[Launch]:
     whole_rows_and_warps = math.lcm(width, WARP)
     rows_at_once = round_up(THREADS // 2, whole_rows_and_warps) // width
     blocks = ceil_div(rows, rows_at_once * WORDS_PER_THREAD)
-    table = tuple((column, *column.strides) for column in (columns * SHORT_ROW)[:SHORT_ROW])
+    table: Argument = tuple((column, column.strides) for column in (columns * SHORT_ROW)[:SHORT_ROW])
     counters = (axis_argument(Axis(size, 0, 0)) for size in (width, blocks))
     kernel = instance("copies/short_rows.cu", "short_rows", *PACKS[to.itemsize])
     return [
