@@ -60,6 +60,17 @@ BL_INLINE T* dynamic_shared() {
 BL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 #endif
 
+// &items[index] in one instruction. Left to itself, the compiler spends several on 64-bit additions.
+template <class T>
+BL_INLINE const T* element(const T* items, u32 index) {
+#if BL_PTX
+  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(items) : "r"(index), "n"(sizeof(T)));
+  return items;
+#else
+  return items + index;
+#endif
+}
+
 // For data that no running kernel writes, and that is read once: it takes no room in L1.
 template <class T>
 BL_INLINE T load_streaming(const T* from) {
@@ -260,6 +271,16 @@ BL_INLINE u32 funnel_shift(u32 low, u32 high, int shift) {
   return __funnelshift_r(low, high, shift);
 #else
   return (u64(high) << 32 | low) >> shift;
+#endif
+}
+
+// (word & mask) | rest in one instruction, which the compiler splits if it can tell that the bits do not overlap.
+BL_INLINE u32 mask_and_merge(u32 word, u32 mask, u32 rest) {
+#if BL_PTX
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(word) : "r"(mask), "r"(rest));
+  return word;
+#else
+  return (word & mask) | rest;
 #endif
 }
 

@@ -7,7 +7,7 @@ from bitlane.ops import MulMat, MulMatIndexed
 from bitlane.ops.mul_mat import Projection
 from bitlane.tensor import ceil_div
 
-MOST_TOKENS, MOST_WARPS, ROWS, TOKENS_AT_ONCE = 8, 8, 4, 4
+MOST_TOKENS, MOST_WARPS, ROWS, TOKENS_AT_ONCE = 4, 8, 4, 4
 
 
 def gate(node: Projection, device: Gpu) -> Refusal | None:

@@ -13,7 +13,7 @@ BATCH_SIZES = (8, 16, 32, 64)
 TILE_TOKENS, TOKEN_TILE_BYTES, WARP_ROWS = 8, 2304, 32
 SUMS_BYTES = 4 * TILE_TOKENS * (WARP_ROWS + 4)  # of each warp
 QUANTIZE_WARPS, SORT_THREADS = 8, 1024
-AHEAD = 1
+AHEAD = 0
 
 
 def _batches(node: Projection) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import count
 
-from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
+from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.mul_mat import operands, tiles
 from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, unless
@@ -12,11 +12,11 @@ from bitlane.ops.mul_mat import Projection
 from bitlane.quants import Packed
 from bitlane.tensor import ceil_div
 
-WARPS, DEPTH = 16, 2
+WARPS = 16
 MOST_BANDS = WARPS * WARP // tiles.TILE_ROWS  # of a block: a thread writes one row
 TOKEN_STEP_BYTES = tiles.TILE_WIDTH + 32
 SUMS_BYTES = 4 * (WARPS + (MOST_BANDS + WARPS) * tiles.TILE_ROWS)
-PREFETCHED_BYTES = 4 * KIB  # by each warp
+PREFETCHED_BYTES = 2200  # by each warp
 MOST_PAIRS = 64
 
 
@@ -59,7 +59,15 @@ def plan(node: Projection, device: Gpu) -> list[Launch]:
         blocks = _blocks(alike, max(1, device.target.multiprocessors // pairs))
         launches.append(
             launch(
-                instance("mul_mat/mat_vec.cu", "mat_vec", weight.format, node.x.dtype, copies, WARPS, DEPTH),
+                instance(
+                    "mul_mat/mat_vec.cu",
+                    "mat_vec",
+                    weight.format,
+                    node.x.dtype,
+                    copies,
+                    WARPS,
+                    2 if tiles.tile_bytes(weight.format) < 1500 else 1,
+                ),
                 (sum(blocks), pairs),
                 WARPS * WARP,
                 *(operands.products(node, alike, blocks), operands.activation(node), operands.routing(node)),

@@ -41,6 +41,9 @@ struct Layout {
   static constexpr int CODES_AT = OWN_SIGNS * OCTETS * F::SIGN_BITS;
   static constexpr int RECORD_BYTES = (CODES_AT + CODES * F::CODE_BITS) / 8;
 
+  // A linear code of 3, 5 or 6 bits is cut in two slices, whose widths are powers of two.
+  static constexpr int LOW_SLICE = F::CODE_BITS >= 8 ? 8 : F::CODE_BITS >= 4 ? 4 : 2;
+
   // A header, in bits.
   static constexpr int SHARED_CODES = TRITS ? 20 : 0;
   static constexpr int SCALES_AT = 8 * SHARED_CODES;
@@ -54,12 +57,10 @@ struct Layout {
   // Where a bit of a record's code number `code` lies.
   static BL_INLINE constexpr int code_bit(int code, int bit) {
     if constexpr (F::FAMILY == Family::linear) {
-      // Slices of 8, 4, 2 or 1 bits. Four neighbours share a word, a byte each, so one shift and mask frees them all.
-      int at = 0, width = 8;
-      for (; !(F::CODE_BITS & width) || bit >= width; width /= 2)
-        if (F::CODE_BITS & width) bit -= width, at += CODES * width;
-      const int quad = code / 4 * width;
-      return at + quad / 8 * 32 + code % 4 * 8 + quad % 8 + bit;
+      // Four neighbours share a word of a slice, a byte each, so one shift and mask frees them all.
+      const bool high = bit >= LOW_SLICE;
+      const int quad = code / 4 * (high ? F::CODE_BITS - LOW_SLICE : LOW_SLICE);
+      return high * (CODES - 1) * LOW_SLICE + quad / 8 * 32 + code % 4 * 8 + quad % 8 + bit;
     } else if constexpr (F::FAMILY == Family::table) {
       // Three bits are a byte permute's selector. The top bits of an octet's first four are the top bits of its bytes.
       return bit < 3 ? 4 * code + bit : code / 8 * 32 + code % 4 * 8 + (code % 8 < 4 ? 7 : 3);

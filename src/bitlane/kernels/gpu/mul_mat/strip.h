@@ -16,19 +16,22 @@ struct Record {
   // An odd last byte has a register to itself: merging it as it loads would wait for the load.
   u32 words[(BYTES + 2) / 4 + 1], last_byte;
 
-  template <int FIRST = 0>
-  BL_INLINE void load(const u8* planes, u32 owner) {
+  // The planes start AT bytes into the tile.
+  template <int AT, int FIRST = 0>
+  BL_INLINE void load(const u8* tile, u32 owner) {
     if constexpr (FIRST < BYTES) {
       constexpr int SIZE = plane_bytes(BYTES, FIRST);
-      const u8* mine = planes + owner * SIZE + FIRST * OWNERS;
-      if constexpr (SIZE == 1) last_byte = load_streaming(mine);
-      if constexpr (SIZE == 2) words[FIRST / 4] = load_streaming(reinterpret_cast<const u16*>(mine));
+      const auto mine = [&]<class T>(T) {
+        return load_streaming(element(reinterpret_cast<const T*>(tile), owner) + (AT + FIRST * OWNERS) / SIZE);
+      };
+      if constexpr (SIZE == 1) last_byte = mine(u8{});
+      if constexpr (SIZE == 2) words[FIRST / 4] = mine(u16{});
       if constexpr (SIZE >= 4) {
-        const auto plane = load_streaming(reinterpret_cast<const Pack<u32, SIZE / 4>*>(mine));
+        const auto plane = mine(Pack<u32, SIZE / 4>{});
 #pragma unroll
         for (int i = 0; i < SIZE / 4; ++i) words[FIRST / 4 + i] = plane[i];
       }
-      load<FIRST + SIZE>(planes, owner);
+      load<AT, FIRST + SIZE>(tile, owner);
     }
   }
 
@@ -44,9 +47,7 @@ struct Record {
     return funnel_shift(word(index), word(index + 1), shift - to);
   }
 
-  BL_INLINE u32 field(int first, int width, int to = 0) const {
-    return window(first, width, to) & ((1u << width) - 1) << to;
-  }
+  BL_INLINE u32 field(int first, int width) const { return window(first, width) & ((1u << width) - 1); }
 };
 
 // As the plan lays a codebook out: 16 bytes of levels that byte permutes pick from, then a word for each code.
@@ -79,9 +80,10 @@ struct Codebook {
     }
   }
 
-  // `offset` is a code shifted left by ENTRY_SHIFT.
-  BL_INLINE u32 entry(u32 offset) const {
-    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(entries) + (offset | threadIdx.x % COPIES * 4));
+  // The code starts at bit ENTRY_SHIFT of `window`.
+  BL_INLINE u32 entry(u32 window) const {
+    const u32 offset = mask_and_merge(window, (ENTRIES - 1) << ENTRY_SHIFT, threadIdx.x % COPIES * 4);
+    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(entries) + offset);
   }
 };
 
@@ -95,8 +97,8 @@ struct Strip {
   Record<L::HEADER_BYTES, TILE_ROWS> header;
 
   BL_INLINE void load(const u8* tile, int row, int part) {
-    record.load(tile, row * PARTS + part);
-    header.load(tile + WARP * L::RECORD_BYTES, row);
+    record.template load<0>(tile, row * PARTS + part);
+    header.template load<WARP * L::RECORD_BYTES>(tile, row);
   }
 
   static BL_INLINE int half_of(int part) { return L::HALVES == 2 ? part / 2 : 0; }
@@ -137,7 +139,7 @@ struct Strip {
       // The first four levels are positive, or shifted up. A sign moves its nibble's choice to the second four.
       u32 selectors = entry(octet, book), first = book.levels[0];
       if constexpr (F::FAMILY == Family::grid)
-        selectors |= shift_left(signs(octet / 4), 2 - octet % 4) & 0x44444444;
+        selectors = mask_and_merge(shift_left(signs(octet / 4), 2 - octet % 4), 0x44444444, selectors);
       else if (L::OWN_SIGNS ? record.field(octet, 1) : header.field(L::SIGNS_AT + octet, 1))
         first = book.levels[1];
       return {permute_bytes(first, book.levels[1], selectors), permute_bytes(first, book.levels[1], selectors >> 16)};
@@ -162,13 +164,13 @@ struct Strip {
   }
 
   BL_INLINE u32 linear(int quad) const {
-    u32 codes = 0;
-#pragma unroll
-    for (int width = 8, bit = 0; width; bit += F::CODE_BITS & width, width /= 2) {
-      if (!(F::CODE_BITS & width)) continue;
+    const auto slice = [&](int bit, int width, u32 rest) {
       const int from = L::code_bit(4 * quad, bit), to = bit + L::LEVEL_SHIFT;
-      codes |= shift_left(record.word(from / 32), to - from % 32) & LOW_BITS * ((1 << width) - 1) << to;
-    }
+      return mask_and_merge(shift_left(record.word(from / 32), to - from % 32), LOW_BITS * ((1 << width) - 1) << to,
+                            rest);
+    };
+    u32 codes = L::LOW_SLICE == 8 ? record.word(quad) : slice(0, L::LOW_SLICE, 0);
+    if constexpr (F::CODE_BITS > L::LOW_SLICE) codes = slice(L::LOW_SLICE, F::CODE_BITS - L::LOW_SLICE, codes);
     return F::ZERO && !L::CENTRED ? vsub4(codes, F::ZERO * LOW_BITS) : codes;
   }
 
@@ -198,7 +200,7 @@ struct Strip {
 
   template <class Book>
   BL_INLINE u32 entry(int code, const Book& book) const {
-    return book.entry(record.field(L::code_bit(code, 0), F::CODE_BITS, Book::ENTRY_SHIFT));
+    return book.entry(record.window(L::code_bit(code, 0), F::CODE_BITS, Book::ENTRY_SHIFT));
   }
 
   // All 32 signs of four octets.
