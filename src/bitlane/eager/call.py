@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bitlane import ops
 from bitlane.backends import Device, open_device
 from bitlane.backends.steps import Executable
-from bitlane.eager.libraries import HOST, LIBRARIES, Signature
+from bitlane.eager.libraries import ADDRESS_CLASSES, HOST, LIBRARIES, Library, Signature
 from bitlane.errors import BitlaneError
 from bitlane.graph import Placer, Plan
 from bitlane.quants import BlockFormat, Packed
@@ -16,7 +16,6 @@ from bitlane.tensor import ALIGNMENT, Buffer, DType, Role, Shape, Tensor, ceil_d
 from bitlane.tensor.layout import byte_span
 
 CACHED_PROGRAMS = 1024
-ADDRESS_CLASSES = 16  # a program serves the addresses that are equal modulo this; every allocator gives multiples
 
 # Called as op(constant, out, *operands) under a trace. `out` is None where the op is to make its own.
 Op = Callable[..., Tensor]
@@ -42,32 +41,30 @@ class _Program:
     executable: Executable
     out_shape: Shape
     arena_shape: Shape | None  # in elements of the first array
-    # For each input, the distances from its address to out's at which the two may share bytes.
-    overlapping: list[range]
+    # Each input's index, and the distances from its address to out's between which the two may share bytes.
+    overlaps: list[tuple[int, int, int]]
 
 
 def call(
     op: Op, constant: Hashable, arrays: Sequence[Any], out: Any = None, weight: tuple[int, WeightKind] | None = None
 ) -> Any:
     """A new result, and any scratch, come from the first array's library. `weight` is the op's last operand."""
-    addresses = []
-    signatures: list[Hashable] = []
-    for array in arrays if out is None else (*arrays, out):
-        address, signature = LIBRARIES[type(array)].inspect(array)
-        addresses.append(address)
-        signatures += (signature, address % ADDRESS_CLASSES)
-    key = op, constant, weight and weight[1], out is not None
-    program = _program(*key, False, *signatures)
-    first = arrays[0]
+    first, addresses = arrays[0], []
     library = LIBRARIES[type(first)]
+    key: list[Any] = [op, constant, weight and weight[1], out is not None]
+    for array in arrays if out is None else (*arrays, out):
+        address, signature = (reader := LIBRARIES[type(array)]).inspect(array)
+        addresses.append(address)
+        key.append(signature)
+    program = _program(*key)
     if out is None:
         out, address = library.empty(first, program.out_shape)
         addresses.append(address)
     else:
-        LIBRARIES[type(out)].before_write(out)
-        for source, distances in zip(addresses, program.overlapping):  # noqa: B905, as a keyword costs 0.2 us
-            if address - source in distances:
-                program = _program(*key, True, *signatures)
+        reader.before_write(out)
+        for index, nearest, farthest in program.overlaps:
+            if nearest < address - addresses[index] < farthest:
+                program = _program(*key, staged=True)
                 break
     if weight:
         addresses.append(weight[0])
@@ -80,10 +77,10 @@ def call(
 
 @lru_cache(CACHED_PROGRAMS)
 def _program(
-    op: Op, constant: Hashable, weight: WeightKind | None, has_out: bool, staged: bool, *signatures: Any
+    op: Op, constant: Hashable, weight: WeightKind | None, has_out: bool, *signatures: Signature, staged: bool = False
 ) -> _Program:
     """A `staged` program finishes its result in the arena before it touches `out`."""
-    views = [_view(*pair) for pair in zip(signatures[::2], signatures[1::2], strict=True)]
+    views = [_view(*signature) for signature in signatures]
     device = _common_device({view.buffer.device for view in views}, weight)
     inputs, given = (views[:-1], views[-1]) if has_out else (views, None)
     if given and given.size and any(n > 1 and not step for n, step in zip(given.shape, given.strides, strict=True)):
@@ -99,21 +96,22 @@ def _program(
     executable = plan.link_external([operand.buffer for operand in (*inputs, out, *weights)])
     arena_bytes = plan.arena_bytes[device]
     arena_shape = (ceil_div(arena_bytes + ALIGNMENT, inputs[0].itemsize),) if arena_bytes else None
-    return _Program(executable, out.shape, arena_shape, [_overlapping(view, out) for view in inputs])
+    return _Program(
+        executable, out.shape, arena_shape, [(index, *_overlap(view, out)) for index, view in enumerate(inputs)]
+    )
 
 
-def _view(signature: Signature, address_class: int) -> Tensor:
+def _view(library: Library, address_class: int, *layout: Any) -> Tensor:
     """The buffer's address counts from the array's first element, whose own address each run supplies."""
-    library, *rest = signature
-    dtype, shape, strides, device = library.describe(*rest)
+    dtype, shape, strides, device = library.describe(*layout)
     low, high = byte_span(shape, strides, dtype.itemsize)
     start = (address_class + low) | ADDRESS_CLASSES
     return Tensor(Buffer(high - low, Role.EXTERNAL, device, low, alignment=start & -start), dtype, shape, strides, -low)
 
 
-def _overlapping(source: Tensor, out: Tensor) -> range:
+def _overlap(source: Tensor, out: Tensor) -> tuple[int, int]:
     start = source.buffer.address - out.buffer.address
-    return range(start - out.buffer.nbytes + 1, start + source.buffer.nbytes)
+    return start - out.buffer.nbytes, start + source.buffer.nbytes
 
 
 def _common_device(names: set[str], weight: WeightKind | None) -> Device:

@@ -13,7 +13,8 @@ from bitlane._executor import address_of
 from bitlane.errors import BitlaneError
 from bitlane.tensor import Array, DType, Shape
 
-# (library, dtype, shape, strides, device), each in the library's own terms. Equal signatures share a program.
+ADDRESS_CLASSES = 16  # a program serves the addresses that are equal modulo this; every allocator gives multiples
+# (library, address class, dtype, shape, strides, device), in the library's own terms. Equal ones share a program.
 Signature: TypeAlias = tuple[Any, ...]
 HOST = "cpu"
 
@@ -51,7 +52,8 @@ class Library(ABC):
 
 class NumPy(Library):
     def inspect(self, array: Array) -> tuple[int, Signature]:
-        return address_of(array), (self, array.dtype, array.shape, array.strides, HOST)
+        address = address_of(array)
+        return address, (self, address % ADDRESS_CLASSES, array.dtype, array.shape, array.strides, HOST)
 
     def describe(self, dtype: DType, shape: Shape, strides: Shape, device: str) -> Description:
         if dtype.hasobject:
@@ -72,7 +74,7 @@ class NumPy(Library):
 
 class PyTorch(Library):
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
+        self._torch, self._increment_version = torch, torch.autograd.graph.increment_version
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -80,7 +82,8 @@ class PyTorch(Library):
         if array.is_neg() or array.is_conj():
             raise BitlaneError("a tensor has a pending negation or conjugation; call resolve_neg or resolve_conj")
         try:
-            return array.data_ptr(), (self, array.dtype, array.shape, array.stride(), array.device)
+            address = array.data_ptr()
+            return address, (self, address % ADDRESS_CLASSES, array.dtype, array.shape, array.stride(), array.device)
         except RuntimeError:
             raise BitlaneError(f"a {array.layout} tensor has no plain memory to read; give a dense one") from None
 
@@ -99,11 +102,11 @@ class PyTorch(Library):
         return array, array.data_ptr()
 
     def to_numpy(self, array: Any) -> Array:
-        dtype = self.describe(*self.inspect(array)[1][1:]).dtype
+        dtype = self.describe(*self.inspect(array)[1][2:]).dtype
         return np.asarray(array.cpu().contiguous().view(self._torch.uint8).numpy().view(dtype))
 
     def before_write(self, array: Any) -> None:
-        self._torch.autograd.graph.increment_version(array)
+        self._increment_version((array,))  # so that autograd notices the write
 
     def stream(self, array: Any) -> int | None:
         # What Triton and torch.compile call: the public form builds an object, which takes microseconds.
@@ -115,7 +118,8 @@ class CuPy(Library):
         self._cupy = cupy
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
-        return array.data.ptr, (self, array.dtype, array.shape, array.strides, array.data.device_id)
+        address = array.data.ptr
+        return address, (self, address % ADDRESS_CLASSES, array.dtype, array.shape, array.strides, array.data.device_id)
 
     def describe(self, dtype: DType, shape: Shape, strides: Shape, device: int) -> Description:
         return Description(dtype, shape, strides, f"cuda:{device}")

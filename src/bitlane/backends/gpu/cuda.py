@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from array import array
 from collections.abc import Callable, Sequence
 from itertools import pairwise, zip_longest
 from typing import Any
@@ -62,6 +63,7 @@ class Cuda(GpuBackend):
         model = check(cu.cuDeviceGetName(128, handle)).partition(b"\0")[0].decode()
         self.description = f"{model}, sm_{arch}, {check(cu.cuDeviceTotalMem(handle)) / 2**30:.0f} GiB"
         self.context = check(cu.cuDevicePrimaryCtxRetain(handle))
+        self.context_address = int(self.context)
         with self:
             self.stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
             # Graphs are recorded on a stream of their own, so that other threads' work is not caught in them.
@@ -199,9 +201,9 @@ class _Launches:
         self._device, self._lock, self._stream = device, threading.Lock(), -1
         words = Words(locate)
         firsts = [[words.append(argument) for argument in step.arguments] for step in steps]
-        self._words = (ctypes.c_uint64 * len(words.values))(*words.values)
-        self._relocations = [(word, words.values[word], slot) for word, slot in words.relocations]
-        base = ctypes.addressof(self._words)
+        self._words = memoryview(array("Q", words.values)).cast("B").cast("q")  # an offset may be negative
+        self._relocations = [(word, self._words[word], slot) for word, slot in words.relocations]
+        base = address_of(self._words)
         self._pointers = [(ctypes.c_void_p * len(first))(*(base + 8 * word for word in first)) for first in firsts]
         self._calls: list[tuple[Any, Any, Any]] = [
             (self._configure(step), device.loaded[step.kernel], ctypes.addressof(pointers))
@@ -223,9 +225,14 @@ class _Launches:
         return config
 
     def run(self, addresses: Sequence[int], stream: int | None) -> None:
+        """This is most of an eager call's cost, so it makes no call that it can avoid."""
         device, words = self._device, self._words
-        stream = device.stream if stream is None else stream
-        with self._lock, device:
+        if int(cu.cuCtxGetCurrent()[1]) != device.context_address:
+            with device:
+                return self.run(addresses, stream)
+        if stream is None:
+            stream = device.stream
+        with self._lock:
             if stream != self._stream:
                 for config in (call[0] for call in self._calls if call[0] is not None):
                     config.hStream = stream
@@ -235,5 +242,6 @@ class _Launches:
             for config, function, arguments in self._calls:
                 if config is None:
                     device.blas(stream).run(function, *(words[word] for word in arguments))
-                else:
-                    check(cu.cuLaunchKernelEx(config, function, arguments, 0))
+                elif (returned := cu.cuLaunchKernelEx(config, function, arguments, 0))[0]:
+                    check(returned)
+        return None
