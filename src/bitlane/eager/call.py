@@ -95,7 +95,7 @@ def _program(
     plan = Plan(nodes, Placer([device]))
     executable = plan.link_external([operand.buffer for operand in (*inputs, out, *weights)])
     arena_bytes = plan.arena_bytes[device]
-    arena_shape = (ceil_div(arena_bytes + ALIGNMENT, inputs[0].itemsize),) if arena_bytes else None
+    arena_shape = (ceil_div(arena_bytes + ALIGNMENT, inputs[0].itemsize),) if plan.offsets[device] else None
     return _Program(
         executable, out.shape, arena_shape, [(index, *_overlap(view, out)) for index, view in enumerate(inputs)]
     )

@@ -1,0 +1,103 @@
+"""One run over every model."""
+
+import numpy as np
+import pytest
+
+from bitlane.errors import BitlaneError
+from bitlane.harness.check import nmse
+from bitlane.harness.explain import explain
+
+FLOAT_MODELS = ["llama", "qwen3", "qwen35", "qwen35moe", "lfm2", "mamba"]
+MODELS = [*FLOAT_MODELS, "qwen35-mixed"]
+FLOAT_BOUND, INT8_BOUND = 1e-4, 6e-3
+
+
+def bound(name):
+    return FLOAT_BOUND if name in FLOAT_MODELS else INT8_BOUND
+
+
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "plain"])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_definitions_give_the_expected_logits(load, expected, name, fuse):
+    tokens, logits = expected(name)
+    assert nmse(load(name, "reference", fuse=fuse).logits(tokens), logits) < FLOAT_BOUND
+
+
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "plain"])
+@pytest.mark.parametrize("micro_batch", [150, 37, 1])
+@pytest.mark.parametrize("name", MODELS)
+def test_kernels_give_the_expected_logits(load, expected, device, name, micro_batch, fuse):
+    tokens, logits = expected(name)
+    count = 40 if (device.name, micro_batch) == ("gpu-sim", 1) else len(tokens)
+    model = load(name, device, micro_batch=micro_batch, fuse=fuse, strict=True, context=256)
+    assert nmse(model.logits(tokens[:count]), logits[:count]) < bound(name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_stays_on_the_gpu(load, gpu, name):
+    for graph in explain(load(name, gpu, strict=True, micro_batch=150, context=256)._runner).values():
+        assert (graph["off_device"], graph["splits"]) == (0, 1)
+
+
+@pytest.mark.parametrize("layers", range(6))
+@pytest.mark.parametrize("name", ["qwen3", "qwen35moe"])
+def test_any_count_of_layers_may_be_on_the_gpu(load, expected, gpu, name, layers):
+    tokens, logits = expected(name)
+    model = load(name, gpu, gpu_layers=layers, strict=True, micro_batch=37, context=256)
+    assert nmse(model.logits(tokens), logits) < FLOAT_BOUND
+    assert explain(model._runner)["decode"]["splits"] == 1 + (0 < layers < 4)
+
+
+def test_experts_may_stay_on_the_cpu(load, expected, gpu):
+    tokens, logits = expected("qwen35moe")
+    model = load("qwen35moe", gpu, n_cpu_moe=3, strict=True, micro_batch=37, context=256)
+    assert nmse(model.logits(tokens), logits) < FLOAT_BOUND
+    placed = model._runner.program(1).plan.placed
+    assert [p.device is gpu for p in placed if p.node.NAME == "mul_mat_indexed"] == [False] * 6 + [True] * 2
+
+
+def test_fusion_leaves_few_nodes(load):
+    def layer(name, count):
+        return [placed.node.NAME for placed in load(name)._runner.program(1).plan.placed[1 : 1 + count]]
+
+    feed_forward = ["mul_mat", "mul_mat"]
+    assert layer("qwen3", 6) == ["mul_mat", "prepare_attention", "attention", "mul_mat", *feed_forward]
+    assert layer("qwen35", 6) == ["mul_mat", "conv_update", "delta_rule", "mul_mat", *feed_forward]
+    assert layer("lfm2", 5) == ["mul_mat", "conv_update", "mul_mat", *feed_forward]
+
+
+def test_a_copy_path_changes_no_bit(load, expected):
+    tokens, _ = expected("qwen35")
+    model = load("qwen35", fuse=False)
+    paths = {p.kernel.name for n in (1, 128) for p in model._runner.program(n).plan.placed if p.node.NAME == "concat"}
+    assert len(paths) > 1
+    np.testing.assert_array_equal(load("qwen35", fuse=False, disabled=paths).logits(tokens), model.logits(tokens))
+
+
+def test_a_fallback_warns_once_and_strict_mode_refuses_it(load, expected, caplog, monkeypatch):
+    tokens, logits = expected("mamba")
+    assert nmse(load("mamba", disabled=["selective_scan"]).logits(tokens), logits) < FLOAT_BOUND
+    assert ["selective_scan from cpu to reference x 4" in message for message in caplog.messages] == [True]
+    monkeypatch.setenv("BITLANE_STRICT", "1")
+    with pytest.raises(BitlaneError, match=r"cpu refuses node \d+, selective_scan.*disabled"):
+        load("mamba", disabled=["selective_scan"])
+
+
+def test_new_prompt_lengths_compile_nothing(load, gpu):
+    model = load("qwen3", gpu, context=256)
+    for length in (1, 12, 200):
+        model.logits(range(length))
+    compiled = len(gpu.loaded)
+    for length in range(1, 201, 1 if gpu.name.startswith("cuda") else 23):
+        model.logits(range(length))
+    assert len(gpu.loaded) == compiled
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [([320], "out of range"), ([-1], "out of range"), ([0] * 65, "65 tokens, the context 64"), ([0.5], "whole"),
+     ([[1, 2]], "flat"), ("text", "token ids"), (None, "token ids")],
+)  # fmt: skip
+def test_bad_tokens_are_refused(load, tokens, message):
+    with pytest.raises(BitlaneError, match=message):
+        load("llama", context=64).logits(tokens)
