@@ -7,9 +7,9 @@ from bitlane.backends.steps import Argument
 from bitlane.ops import DeltaRule, SelectiveScan
 from bitlane.tensor import Tensor, ceil_div
 
-STATE_ROWS = 4  # that the delta kernels take at a time
-STRIP = 32  # columns of a state
-LEAST_SCANNED_TOKENS = 5  # fewer do not repay copying the state into strips
+STATE_ROWS = 4  # that a step takes at a time
+CHUNK, STRIP = 16, 32  # tokens, and the most columns of a state, that the scan takes at a time
+LEAST_SCANNED_TOKENS = 8  # fewer do not repay the work on a whole chunk
 
 
 def _delta_arguments(node: DeltaRule) -> Argument:
@@ -36,11 +36,11 @@ def _delta_scan_gate(node: DeltaRule, cpu: Cpu) -> Refusal | None:
 
 def _delta_scan_plan(node: DeltaRule, cpu: Cpu) -> list[Call]:
     (tokens, key_heads, key_size), (_, head_count, value_size) = node.k.shape, node.v.shape
-    units = Tensor.empty((key_heads, tokens, 2 * key_size))
+    units = Tensor.empty((key_heads * ceil_div(tokens, CHUNK), 2 * CHUNK, key_size + CHUNK))
     decays, strengths = Tensor.empty(node.alpha.shape), Tensor.empty(node.beta.shape)
     arguments = _delta_arguments(node), heads(units), rows(decays), rows(strengths)
     return [
-        call("delta_prepare", tasks_for(cpu, tokens, units.size), *arguments),
+        call("delta_prepare", tasks_for(cpu, units.shape[0], units.size), *arguments),
         call("delta_scan", cpu.tasks(head_count * ceil_div(value_size, STRIP)), *arguments),
     ]
 

@@ -5,34 +5,15 @@
 #include <new>
 
 #include "cpu/layers/attention.h"
+#include "cpu/layers/multiply.h"
 
 namespace bitlane {
 namespace {
 
-constexpr int PANEL_VECTORS = 3, PANEL = PANEL_VECTORS * LANES;
-constexpr int BLOCK_ROWS = VECTOR_REGISTERS / 4;  // times PANEL_VECTORS, three quarters of the registers
+constexpr int PANEL_VECTORS = 3, PANEL = PANEL_VECTORS * LANES;  // sums take three quarters of the registers
 constexpr i64 TILE_KEYS = 64;
 
 using PanelRow = Floats[PANEL_VECTORS];
-
-// c[row] = c[row] * factor + the sum over i of a[row * row_stride + i * stride] * b[i], for whole blocks of rows.
-// With no factor, c is only written.
-[[gnu::noinline]] void multiply(PanelRow* c, const Floats* factor, const float* a, i64 row_stride, i64 stride,
-                                const PanelRow* b, i64 rows, i64 depth) {
-  for (i64 first = 0; first < rows; first += BLOCK_ROWS, c += BLOCK_ROWS, a += BLOCK_ROWS * row_stride) {
-    Floats sums[BLOCK_ROWS][PANEL_VECTORS];
-    for (int row = 0; row < BLOCK_ROWS; ++row)
-      for (int v = 0; v < PANEL_VECTORS; ++v) sums[row][v] = factor ? c[row][v] * factor[v] : Floats{};
-    for (i64 i = 0; i < depth; ++i) {
-      PanelRow panel;
-      for (int v = 0; v < PANEL_VECTORS; ++v) panel[v] = in_register(b[i][v]);
-      for (int row = 0; row < BLOCK_ROWS; ++row)
-        for (int v = 0; v < PANEL_VECTORS; ++v) sums[row][v] += a[row * row_stride + i * stride] * panel[v];
-    }
-    for (int row = 0; row < BLOCK_ROWS; ++row)
-      for (int v = 0; v < PANEL_VECTORS; ++v) c[row][v] = sums[row][v];
-  }
-}
 
 // Keys and values as floats.
 struct Tile {

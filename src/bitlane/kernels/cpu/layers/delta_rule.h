@@ -15,10 +15,10 @@ struct DeltaRule {
   i64 tokens, key_heads, heads, key_size, value_size;
   float eps;
 
-  // A token's key at unit length, and after it the query at its own scale.
-  void normalize(float* to, i64 token, i64 key_head) const {
-    scale(to, k[token][key_head], 1);
-    scale(to + key_size, q[token][key_head], key_size);
+  // A token's key at unit length, and its query at its own scale.
+  void normalize(float* key, float* query, i64 token, i64 key_head) const {
+    scale(key, k[token][key_head], 1);
+    scale(query, q[token][key_head], key_size);
   }
 
   // For one token, and for the heads of a vector from `head` on.

@@ -26,11 +26,12 @@ BL_INLINE void sum_columns(float* sums, i64 rows, i64 columns, const float* upco
 void delta_step(Task task, DeltaRule op) {
   const i64 rows = op.key_size, columns = op.value_size;
   Scratch scratch(task);
-  float *k = scratch.take(2 * rows), *q = k + rows, *sums = scratch.take(columns), *change = scratch.take(columns);
+  float *k = scratch.take(rows), *q = scratch.take(rows), *sums = scratch.take(columns),
+        *change = scratch.take(columns);
   for (i64 head = task.begin(op.heads), end = task.end(op.heads); head < end; ++head) {
     const Rows<float> state = op.state[head], upcoming = op.state[lesser(head + 1, end - 1)];
     for (i64 token = 0; token < op.tokens; ++token) {
-      op.normalize(k, token, head % op.key_heads);
+      op.normalize(k, q, token, head % op.key_heads);
       const float decay = op.decays(token, head)[0], strength = op.strengths(token, head)[0];
       sum_columns(sums, rows, columns, upcoming[0],
                   [&](i64 row, i64 at, i64 count) BL_INLINE_LAMBDA { return k[row] * load(state[row] + at, count); });
