@@ -68,7 +68,9 @@ BL_INLINE float to_float(f16 value) {
   float result;
   asm("cvt.f32.f16 %0, %1;" : "=f"(result) : "h"(value.bits));
   return result;
-#elif defined(__F16C__) || defined(__aarch64__) || defined(__HIP__)
+#elif defined(__aarch64__)
+  return bit_cast<__fp16>(value);  // GCC 12 has no _Float16 in C++ there
+#elif defined(__F16C__) || defined(__HIP__)
   return bit_cast<_Float16>(value);
 #else
   // With its bits moved into place, a half is its float times 2^-112, subnormals included.
@@ -89,7 +91,9 @@ BL_INLINE To from_float(float value) {
     f16 result;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(result.bits) : "f"(value));
     return result;
-#elif defined(__F16C__) || defined(__aarch64__) || defined(__HIP__)
+#elif defined(__aarch64__)
+    return bit_cast<f16>(__fp16(value));
+#elif defined(__F16C__) || defined(__HIP__)
     return bit_cast<f16>(_Float16(value));
 #else
     const u32 sign = bit_cast<u32>(value) >> 16 & 0x8000, magnitude = bit_cast<u32>(value) & 0x7FFFFFFF;

@@ -81,7 +81,7 @@ BL_INLINE Floats load(const f16* from) {
 #elif defined(BL_AVX2)
   return _mm256_cvtph_ps(load_as<__m128i>(from));
 #else
-  Floats values;
+  Floats values = {};
   for (int lane = 0; lane < LANES; ++lane) values[lane] = to_float(load_as<f16>(from + lane));
   return values;
 #endif
