@@ -152,7 +152,7 @@ def test_the_command_line_counts_packets_and_claims_no_speed():
     def output(*arguments):
         return CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
 
-    (row,) = json.loads(output("perf-ops", "-b", "hexagon", "-p", "8192x512 transposed", "--json"))
+    (row,) = json.loads(output("perf-ops", "-b", "hexagon", "-p", "8192x3 gapped", "--json"))
     assert row["packets"] > 0
     assert "us" not in row
     assert "never run on hardware" in next(line for line in output("devices").splitlines() if "hexagon" in line)

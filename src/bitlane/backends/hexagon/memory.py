@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 
 from bitlane._executor import address_of
+from bitlane.errors import BitlaneError
 from bitlane.tensor import round_up
 
 # Where it lies among the DSP's 32-bit addresses. Only the pages in use take up memory.
@@ -28,10 +29,13 @@ class Block:
 
 class SharedMemory:
     def __init__(self) -> None:
-        self.file = os.memfd_create("bitlane-hexagon")
-        weakref.finalize(self, os.close, self.file)
-        os.ftruncate(self.file, SHARED_BYTES)
-        self._mapping = mmap.mmap(self.file, SHARED_BYTES)
+        try:
+            self.file = os.memfd_create("bitlane-hexagon")
+            weakref.finalize(self, os.close, self.file)
+            os.ftruncate(self.file, SHARED_BYTES)
+            self._mapping = mmap.mmap(self.file, SHARED_BYTES)
+        except OSError as error:
+            raise BitlaneError(f"hexagon cannot map its shared memory ({error.strerror}); see `ulimit -a`") from None
         self.address = address_of(self._mapping)
         self._blocks: weakref.WeakSet[Block] = weakref.WeakSet()
         self._lock = threading.Lock()

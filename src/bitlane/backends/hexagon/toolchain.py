@@ -16,7 +16,10 @@ FLAGS = (
 
 def require_programs() -> None:
     if missing := [program for program in (CLANG, LINKER, QEMU) if not shutil.which(program)]:
-        raise BitlaneError(f"hexagon needs {', '.join(missing)}; on Debian: apt install clang-22 lld-22 qemu-user")
+        raise BitlaneError(
+            f"hexagon, which is emulated and has never run on hardware, needs {', '.join(missing)}; "
+            "on Debian: apt install clang-22 lld-22 qemu-user"
+        )
 
 
 def link(out: Path, kernels: Path, sources: Iterable[Path], *options: str) -> None:

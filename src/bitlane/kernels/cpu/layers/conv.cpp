@@ -1,5 +1,4 @@
-// A short causal convolution over time. A task owns a run of channels, and takes them block by block through all
-// tokens.
+// A short causal convolution over time. A task owns a run of channels, and takes each block of them through all tokens.
 //
 // Lanes run along the channels. A block's taps and latest inputs are turned into planes, one for each step in time; the
 // input planes are a ring, in which each token replaces the oldest.

@@ -19,8 +19,7 @@ class Rotary {
         frequencies_(scratch.take(angles_)),
         cosines_(scratch.take(angles_)),
         sines_(scratch.take(angles_)) {
-    // With adjacent pairs each dimension has its own angle. The first of a pair turns backwards, which negates its
-    // sine.
+    // Adjacent pairs have an angle for each dimension. The first turns backwards, which negates its sine.
     for (i64 at = 0; at < angles_; ++at)
       frequencies_[at] = adjacent_ ? frequencies.data[at / 2] * (at % 2 ? 1 : -1) : frequencies.data[at];
   }
