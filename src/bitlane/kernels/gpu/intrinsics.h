@@ -155,12 +155,14 @@ BL_INLINE int atomic_add(int* counter, int amount) {
 #endif
 }
 
-// Makes this thread's writes visible to other blocks before its later ones.
-BL_INLINE void fence_device() {
-#ifdef BL_SIM
-  __atomic_thread_fence(__ATOMIC_SEQ_CST);
+// The same in global memory, where it also publishes this thread's earlier writes and receives those of earlier
+// callers.
+BL_INLINE int atomic_add_ordered(int* counter, int amount) {
+#if BL_PTX
+  asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %0;" : "+r"(amount) : "l"(counter) : "memory");
+  return amount;
 #else
-  __threadfence();
+  return __atomic_fetch_add(counter, amount, __ATOMIC_ACQ_REL);
 #endif
 }
 

@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 
 # The first that fits in shared memory is used.
-FOR_FEW_ROWS = (Block(1, 8, 16, 4), Block(1, 4, 16, 4), Block(1, 4, 16, 2), Block(1, 2, 16, 2))
+FOR_FEW_ROWS = (Block(1, 8, 16, 4), Block(1, 8, 16, 2), Block(1, 4, 16, 2), Block(1, 2, 16, 2))
 FOR_MANY_ROWS = (Block(8, 1, 64, 2), Block(4, 1, 32, 2), Block(4, 1, 16, 2))
 
 

@@ -3,11 +3,11 @@
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.layers.operands import TILE, VECTOR, VECTOR_BYTES, heads, padded_row_bytes, rows
-from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
+from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.tensor import F32, U8, Tensor, ceil_div
 
-COLUMNS, PATCH = 32, 4  # of a state: what a block and a thread of the recurrent kernel own
+WARP_ROWS = 16  # of a state, in the recurrent kernel
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
 FEWEST_CHUNKED_TOKENS = 8
 CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4
@@ -17,8 +17,9 @@ def _gate(node: ops.DeltaRule, largest: int) -> Refusal | None:
     _, size, value_size = node.state.shape
     return (
         unless(size == value_size, "keys and values must have one head size")
-        or unless(size % COLUMNS == 0 and size <= largest, f"heads must be a multiple of {COLUMNS} up to {largest}")
-        or need_rows(node.out, node.state, node.q, node.k, node.v, alignment=VECTOR_BYTES)
+        or unless(size % WARP == 0 and size <= largest, f"heads must be a multiple of {WARP} up to {largest}")
+        or need_dense(node.state, alignment=VECTOR_BYTES)
+        or need_rows(node.out, node.q, node.k, node.v, alignment=VECTOR_BYTES)
         or need_rows(node.alpha, node.beta, node.rate, node.alpha_bias)
     )
 
@@ -33,10 +34,10 @@ def _gate_recurrent(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
 
 def _plan_recurrent(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
     (tokens, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
-    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size)
-    operands = map(heads, (node.out, node.state, node.q, node.k, node.v))
-    grid, threads = (size // COLUMNS, value_heads), size * COLUMNS // PATCH**2
-    return [launch(kernel, grid, threads, *operands, _gates(node), tokens, key_heads, float(node.eps))]
+    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size, WARP_ROWS, tokens == 1)
+    operands = (heads(node.out), node.state, *map(heads, (node.q, node.k, node.v)))
+    grid, threads = (size // WARP, key_heads, value_heads // key_heads), size // WARP_ROWS * WARP
+    return [launch(kernel, grid, threads, *operands, _gates(node), tokens, float(node.eps))]
 
 
 def _gate_chunked(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
@@ -64,7 +65,7 @@ def _plan_chunked(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
         instance("layers/delta_scan.cu", "delta_scan", size, warps, stages),
         (size // (warps * TILE), value_heads),
         warps * WARP,
-        *(heads(node.out), heads(node.state), heads(node.v), *records, tokens, key_heads),
+        *(heads(node.out), node.state, heads(node.v), *records, tokens, key_heads),
         shared=stages * stage_bytes,
     )
     return [prepare, scan]

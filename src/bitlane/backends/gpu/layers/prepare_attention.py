@@ -24,7 +24,7 @@ def _launch(
     present = [x for x, _, _ in (q, k, v) if x]
     tokens, _, size = present[0].shape
     pairs = frequencies.size if frequencies else 0
-    kernel = instance("layers/prepare_attention.cu", "prepare_attention", size, pairs, adjacent)
+    kernel = instance("layers/prepare_attention.cu", "prepare_attention", size, pairs, adjacent, WARPS)
     grid = (tokens, ceil_div(sum(x.shape[1] for x in present), WARPS))
     results = (heads(result) for _, _, result in (q, k, v))
     sources = ((heads(x), norm, x.shape[1] if x else 0) for x, norm, _ in (q, k, v))

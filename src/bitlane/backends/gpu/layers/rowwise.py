@@ -32,7 +32,7 @@ def _plan_rms_norm(node: ops.RmsNorm, device: Gpu) -> list[Launch]:
 def _plan_mix_experts(node: ops.MixExperts, device: Gpu) -> list[Launch]:
     tokens, used, width = node.routed.shape
     vector = vector_width(node.out, node.routed, node.shared, node.residual)
-    kernel = instance("layers/mix_experts.cu", "mix_experts", used, vector)
+    kernel = instance("layers/mix_experts.cu", "mix_experts", used, vector, THREADS)
     threads = THREADS if tokens > 1 else WARP  # one token's loads come sooner through many multiprocessors
     others = map(rows, (node.shares, node.shared, node.shared_gate, node.residual))
     grid = (tokens, ceil_div(width, threads * vector))

@@ -11,12 +11,8 @@ BL_INLINE bool is_last_to_arrive(int* counter, int blocks) {
   __shared__ bool is_last;
   __syncthreads();
   if (threadIdx.x == 0) {
-    fence_device();
-    is_last = atomic_add(counter, 1) == blocks - 1;
-    if (is_last) {
-      *counter = 0;
-      fence_device();
-    }
+    is_last = atomic_add_ordered(counter, 1) == blocks - 1;
+    if (is_last) *counter = 0;
   }
   __syncthreads();
   return is_last;

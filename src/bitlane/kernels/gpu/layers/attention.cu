@@ -137,7 +137,14 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
   const auto row_in = [&](auto heads, int row) {
     return heads[token_of(row)][key_head * GROUP + u32(first_row + row) % GROUP];
   };
-  release_next_kernel();
+  if constexpr (ROW_WARPS == 1) {
+    release_next_kernel();
+    if (split == 0)
+      sweep.template over<BATCH>(0, BATCH, [&](int n, int) {
+        const int offset = n * STEP * SIZE + threadIdx.x * 8;
+        prefetch_to_l2(cache.keys[key_head] + offset), prefetch_to_l2(cache.values[key_head] + offset);
+      });
+  }
   wait_for_previous_kernel();
 
   const int position = *first_position;
@@ -145,7 +152,7 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
   sweep.template over<ROWS>(0, rows, [&](int n, int row) { own_queries[n] = load<8>(row_in(q, row) + sweep.column); });
 
   // The splits that have work deal out the batches in turn, which takes no division.
-  const int batches = u32(position + token_of(rows - 1)) / BATCH + 1;
+  const int length = position + token_of(rows - 1) + 1, batches = ceil_div<u32>(length, BATCH);
   const int splits = lesser<int>(gridDim.z, ceil_div<u32>(batches, LEAST_BATCHES));
   if (split >= splits) return;
   const auto batch_of = [&](u32 turn) -> int { return split + turn / 2 * splits; };
@@ -156,19 +163,20 @@ __global__ void __launch_bounds__(ROW_WARPS * KEY_WARPS * WARP)
       const f16* from =
           (turn % 2 ? cache.values : cache.keys)[key_head] + i64(batch_of(turn)) * BATCH * SIZE + threadIdx.x * 8;
       Row* const to = ring + u32(turn) % SLOTS * BATCH + sweep.top;
-      sweep.template over<BATCH>(
-          0, BATCH, [&](int n, int) { copy_async(to[n * STEP].at + sweep.column, from + n * STEP * SIZE); });
+      sweep.template over<BATCH>(0, BATCH, [&](int n, int row) {
+        copy_async(to[n * STEP].at + sweep.column, from + n * STEP * SIZE, batch_of(turn) * BATCH + row < length);
+      });
     }
     commit_copies();
   };
   const auto take = [&](int turn) {
     wait_for_copies<SLOTS - 2>();
     __syncthreads();
-    fetch(turn + SLOTS - 1);
+    if (turn > 0) fetch(turn - 1 + SLOTS);  // into the slot that the turn before has left
     return ring + u32(turn) % SLOTS * BATCH + warp_key;
   };
 #pragma unroll 1
-  for (int ahead = 0; ahead < SLOTS - 1; ++ahead) fetch(ahead);
+  for (int ahead = 0; ahead < SLOTS; ++ahead) fetch(ahead);
 
   sweep.template over<ROWS>(0, rows, [&](int n, int row) {
     store(queries[row].at + sweep.column, to_halves(own_queries[n], LOG2_E * fast_rsqrt(SIZE)));

@@ -1,81 +1,71 @@
 // The delta rule token by token, for decoding: the state is read once and written once.
 //
-// Columns of a state are independent. A block owns COLUMNS of one head, a cache line of each row, and a thread a patch
-// of 4 x 4. With S the decayed state, the token's write is u = strength (v - k S) and its output q S + (q . k) u, so
-// one reduction over the rows gives all that the token needs.
+// Columns of a state are independent. A block owns 32 of one head, a lane one of these, and a warp ROWS of their rows.
+// With S the decayed state, the token writes u = strength (v - k S) and gives q S + (q . k) u, both linear in
+// S. So each warp works out its share of them, and one sum over the warps is all that a token needs.
 #include "gpu/layers/delta_rule.h"
 
 namespace bitlane {
 
-constexpr int COLUMNS = 32, PATCH = 4, PATCHES_ACROSS = COLUMNS / PATCH;
-
-// Sums over rows of the state, with q and k not yet normalized.
-enum { K_STATE, Q_STATE, DOTS, SUM_KINDS };
-enum { K_K, Q_Q, Q_K };
-using RowSums = Pack<Pack<float, PATCH>, SUM_KINDS>;
-
-template <int SIZE>
-__global__ void __launch_bounds__(SIZE / PATCH * PATCHES_ACROSS)
-    delta_recurrent(Heads<float> out, Heads<float> state, Heads<const float> q, Heads<const float> k,
-                    Heads<const float> v, DeltaGates gates, int tokens, int key_heads, float eps) {
-  constexpr int WARPS = SIZE / PATCH * PATCHES_ACROSS / WARP;
-  __shared__ RowSums of_warp[2][WARPS][PATCHES_ACROSS];  // tokens alternate, so that each needs one barrier
-  const int head = blockIdx.y, key_head = head % key_heads, across = threadIdx.x % PATCHES_ACROSS;
-  const int row = threadIdx.x / PATCHES_ACROSS * PATCH, column = blockIdx.x * COLUMNS + across * PATCH;
+template <int SIZE, int ROWS, bool ONE_TOKEN>
+__global__ void __launch_bounds__(SIZE / ROWS * WARP, 1)
+    delta_recurrent(Heads<float> out, float* states, Heads<const float> q, Heads<const float> k, Heads<const float> v,
+                    DeltaGates gates, int tokens, float eps) {
+  constexpr int WARPS = SIZE / ROWS;
+  if constexpr (ONE_TOKEN) tokens = 1;  // with no loop, addresses are ready before the wait
+  struct alignas(8) Share {
+    float write, result;
+  };
+  __shared__ Share shares[2][WARPS][WARP];  // tokens alternate, so that each needs one barrier
+  const int key_head = blockIdx.y, head = blockIdx.z * gridDim.y + key_head, warp = threadIdx.x / WARP,
+            lane = lane_index();
+  const int column = blockIdx.x * WARP + lane;
+  float* const stored = states + (head * SIZE + warp * ROWS) * SIZE + column;
 
   release_next_kernel();
 #pragma unroll
-  for (int r = 0; r < PATCH; ++r) prefetch_to_l2(state[head][row + r] + column);
+  for (int row = 0; row < ROWS; ++row) prefetch_to_l2(stored + row * SIZE);
   prefetch_to_l2(gates.rate + head), prefetch_to_l2(gates.alpha_bias + head);
   wait_for_previous_kernel();
 
-  Pack<float, PATCH> patch[PATCH];
+  float state[ROWS];
 #pragma unroll
-  for (int r = 0; r < PATCH; ++r) patch[r] = load<PATCH>(state[head][row + r] + column);
+  for (int row = 0; row < ROWS; ++row) state[row] = stored[row * SIZE];
 
 #pragma unroll 1
   for (int token = 0; token < tokens; ++token) {
-    const auto key = load<PATCH>(k[token][key_head] + row), query = load<PATCH>(q[token][key_head] + row);
-    const auto value = load<PATCH>(v[token][head] + column);
+    const float *whole_key = k[token][key_head], *whole_query = q[token][key_head];
+    const auto key = load<ROWS>(whole_key + warp * ROWS), query = load<ROWS>(whole_query + warp * ROWS);
+    const float value = v[token][head][column];
+    float k_k = 0, q_q = 0, q_k = 0;
+#pragma unroll
+    for (int i = 0; i < SIZE; i += WARP) {
+      const float k_i = whole_key[i + lane], q_i = whole_query[i + lane];
+      k_k += k_i * k_i, q_q += q_i * q_i, q_k += q_i * k_i;
+    }
     const float strength = gates.strength(token, head), decay = fast_exp2(gates.log2_decay(token, head));
 
-    RowSums sums = {};
+    float k_state = 0, q_state = 0;
 #pragma unroll
-    for (int r = 0; r < PATCH; ++r) {
-      sums[DOTS][K_K] += key[r] * key[r], sums[DOTS][Q_Q] += query[r] * query[r], sums[DOTS][Q_K] += query[r] * key[r];
-#pragma unroll
-      for (int c = 0; c < PATCH; ++c)
-        sums[K_STATE][c] += key[r] * patch[r][c], sums[Q_STATE][c] += query[r] * patch[r][c];
-    }
-#pragma unroll
-    for (int i = 0; i < SUM_KINDS * PATCH - 1; ++i)
-#pragma unroll
-      for (int mask = PATCHES_ACROSS; mask < WARP; mask *= 2)
-        sums[i / PATCH][i % PATCH] += shuffle_xor(sums[i / PATCH][i % PATCH], mask);
-    if (lane_index() < PATCHES_ACROSS) of_warp[token % 2][threadIdx.x / WARP][across] = sums;
+    for (int row = 0; row < ROWS; ++row) k_state += key[row] * state[row], q_state += query[row] * state[row];
+    const float key_scale = unit_scale(warp_sum(k_k), eps);
+    const float query_scale = unit_scale(warp_sum(q_q), eps) * fast_rsqrt(SIZE);
+    const float write = key_scale * strength * (value * (1.0f / WARPS) - decay * key_scale * k_state);
+    shares[token % 2][warp][lane] = {write, query_scale * (decay * q_state + warp_sum(q_k) * write)};
     __syncthreads();
-    sums = of_warp[token % 2][0][across];
-#pragma unroll
-    for (int warp = 1; warp < WARPS; ++warp) {
-      const RowSums more = of_warp[token % 2][warp][across];
-#pragma unroll
-      for (int i = 0; i < SUM_KINDS * PATCH - 1; ++i) sums[i / PATCH][i % PATCH] += more[i / PATCH][i % PATCH];
-    }
 
-    const float key_scale = unit_scale(sums[DOTS][K_K], eps);
-    const float query_scale = unit_scale(sums[DOTS][Q_Q], eps) * fast_rsqrt(SIZE);
-    Pack<float, PATCH> result;
+    Share total = {};
 #pragma unroll
-    for (int c = 0; c < PATCH; ++c) {
-      const float write = key_scale * strength * (value[c] - decay * key_scale * sums[K_STATE][c]);
-      result[c] = query_scale * (decay * sums[Q_STATE][c] + sums[DOTS][Q_K] * write);
-#pragma unroll
-      for (int r = 0; r < PATCH; ++r) patch[r][c] = decay * patch[r][c] + key[r] * write;
+    for (int other = 0; other < WARPS; ++other) {
+      const Share share = shares[token % 2][other][lane];
+      total.write += share.write, total.result += share.result;
     }
-    if (row == 0) store(out[token][head] + column, result);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) state[row] = decay * state[row] + key[row] * total.write;
+    if (warp == 0) out[token][head][column] = total.result;
   }
 #pragma unroll
-  for (int r = 0; r < PATCH; ++r) store(state[head][row + r] + column, patch[r]);
+  for (int row = 0; row < ROWS; ++row) stored[row * SIZE] = state[row];
 }
 
 }  // namespace bitlane

@@ -47,15 +47,15 @@ BL_INLINE void for_upper_sums(Visit visit) {
 
 template <int SIZE, int WARPS, int STAGES>
 __global__ void __launch_bounds__(WARPS* WARP)
-    delta_scan(Heads<float> out, Heads<float> states, Heads<const float> v, const KeyChunk<SIZE>* key_chunks,
+    delta_scan(Heads<float> out, float* states, Heads<const float> v, const KeyChunk<SIZE>* key_chunks,
                const HeadChunk* head_chunks, int tokens, int key_heads) {
   constexpr int THREADS = WARPS * WARP, COLUMNS = WARPS * TILE, KEY_TILES = SIZE / TILE;
   auto* const stages = dynamic_shared<Stage<SIZE, COLUMNS>>();
   const int head = blockIdx.y, chunks = ceil_div(tokens, CHUNK), first_column = blockIdx.x * COLUMNS;
   // A lane's two rows of each tile stand for neighbouring columns, so that they move to and from memory together.
   const int own = threadIdx.x / WARP * TILE + lane_index() / 4 * 2, column = first_column + own;
+  float* const stored = states + head * SIZE * SIZE + column;
   key_chunks += head % key_heads * chunks, head_chunks += head * chunks;
-  release_next_kernel();
   wait_for_previous_kernel();
 
   const auto fetch = [&](int chunk) {
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(WARPS* WARP)
 
   Sums state[KEY_TILES];
   for_upper_sums<KEY_TILES>([&](int tile, int i, int key) {
-    const auto pair = load<2>(states[head][key] + column);
+    const auto pair = load<2>(stored + key * SIZE);
     state[tile][i] = pair[0], state[tile][i + 2] = pair[1];
   });
 
@@ -124,7 +124,7 @@ __global__ void __launch_bounds__(WARPS* WARP)
     });
   }
   for_upper_sums<KEY_TILES>(
-      [&](int tile, int i, int key) { store<2>(states[head][key] + column, {state[tile][i], state[tile][i + 2]}); });
+      [&](int tile, int i, int key) { store<2>(stored + key * SIZE, {state[tile][i], state[tile][i + 2]}); });
 }
 
 }  // namespace bitlane

@@ -4,10 +4,10 @@
 
 namespace bitlane {
 
-template <int USED, int VECTOR>
-__global__ void mix_experts(Rows<float> out, Heads<const float> routed, Rows<const float> shares,
-                            Rows<const float> shared, Rows<const float> shared_gate, Rows<const float> residual,
-                            int width) {
+template <int USED, int VECTOR, int MOST_THREADS>
+__global__ void __launch_bounds__(MOST_THREADS, 1)
+    mix_experts(Rows<float> out, Heads<const float> routed, Rows<const float> shares, Rows<const float> shared,
+                Rows<const float> shared_gate, Rows<const float> residual, int width) {
   release_next_kernel();
   wait_for_previous_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;

@@ -12,12 +12,13 @@ struct Source {
   alignas(8) int heads;
 };
 
-template <int SIZE, int PAIRS, bool ADJACENT>
-__global__ void prepare_attention(Heads<float> out, Heads<f16> keys, Heads<f16> values, Source q, Source k, Source v,
-                                  const float* frequencies, const int* first_position, float eps) {
+template <int SIZE, int PAIRS, bool ADJACENT, int WARPS>
+__global__ void __launch_bounds__(WARPS* WARP, 1)
+    prepare_attention(Heads<float> out, Heads<f16> keys, Heads<f16> values, Source q, Source k, Source v,
+                      const float* frequencies, const int* first_position, float eps) {
   constexpr int OWNED = ceil_div(SIZE, WARP);
   const int token = blockIdx.x, lane = lane_index();
-  int head = (blockIdx.y * blockDim.x + threadIdx.x) / WARP;
+  int head = blockIdx.y * WARPS + threadIdx.x / WARP;
   const bool is_query = head < q.heads, is_value = head >= q.heads + k.heads;
   const Source source = is_query ? q : is_value ? v : k;
   head -= is_query ? 0 : is_value ? q.heads + k.heads : q.heads;
@@ -29,37 +30,38 @@ __global__ void prepare_attention(Heads<float> out, Heads<f16> keys, Heads<f16> 
   if (head >= source.heads) return;
 
   const float* x = source.x[token][head];
-  const auto weighted = [&](int dimension) { return x[dimension] * (source.norm ? source.norm[dimension] : 1); };
-  const auto is_turned = [&](int dimension) { return dimension < 2 * PAIRS && !is_value; };
+  const float* norm = source.norm ? source.norm : x;  // read all the same, so that no branch holds loads back
+  const auto weighted = [&](int dimension) {
+    const float weight = norm[dimension];
+    return x[dimension] * (source.norm ? weight : 1);
+  };
   const int position = *first_position + token;
-  float own[OWNED], partner[OWNED], frequency[OWNED], squares = 0;
+  float own[OWNED], squares = 0;
 #pragma unroll
   for (int i = 0; i < OWNED; ++i) {
-    const int dimension = i * WARP + lane;
-    if (dimension >= SIZE) break;
-    squares += x[dimension] * x[dimension];
+    const int dimension = lesser(i * WARP + lane, SIZE - 1);
+    squares += i * WARP + lane < SIZE ? x[dimension] * x[dimension] : 0;
     own[i] = weighted(dimension);
-    if (!is_turned(dimension)) continue;
-    const bool is_second = ADJACENT ? dimension % 2 : dimension >= PAIRS;
-    const int distance = ADJACENT ? 1 : PAIRS;
-    partner[i] = weighted(is_second ? dimension - distance : dimension + distance) * (is_second ? 1 : -1);
-    frequency[i] = frequencies[ADJACENT ? dimension / 2 : dimension - is_second * PAIRS];
+    if (i * WARP >= 2 * PAIRS) continue;
+    const int turned = lesser(dimension, 2 * PAIRS - 1), distance = ADJACENT ? 1 : PAIRS;
+    const bool is_second = ADJACENT ? turned % 2 : turned >= PAIRS;
+    const float partner = weighted(is_second ? turned - distance : turned + distance) * (is_second ? 1 : -1);
+    const float angle = within_one_turn(position * frequencies[ADJACENT ? turned / 2 : turned - is_second * PAIRS]);
+    const float rotated = own[i] * fast_cos(angle) + partner * fast_sin(angle);
+    own[i] = dimension == turned && !is_value ? rotated : own[i];
   }
 
-  const float scale = source.norm ? fast_rsqrt(warp_sum(squares) * (1.0f / SIZE) + eps) : 1;
+  squares = warp_sum(squares);
+  const float scale = source.norm ? fast_rsqrt(squares * (1.0f / SIZE) + eps) : 1;
+  const auto write = [&]<class T>(T* to) {
 #pragma unroll
-  for (int i = 0; i < OWNED; ++i) {
-    const int dimension = i * WARP + lane;
-    if (dimension >= SIZE) break;
-    if (is_turned(dimension)) {
-      const float angle = within_one_turn(position * frequency[i]);
-      own[i] = own[i] * fast_cos(angle) + partner[i] * fast_sin(angle);
-    }
-    if (is_query)
-      out[token][head][dimension] = own[i] * scale;
-    else
-      (is_value ? values : keys)[head][position][dimension] = from_float<f16>(own[i] * scale);
-  }
+    for (int i = 0; i < OWNED; ++i)
+      if (i * WARP + lane < SIZE) to[i * WARP + lane] = from_float<T>(own[i] * scale);
+  };
+  if (is_query)
+    write(out[token][head]);
+  else
+    write((is_value ? values : keys)[head][position]);
 }
 
 }  // namespace bitlane

@@ -1,9 +1,9 @@
-// selective_scan. A block owns CHANNELS channels for all tokens, and a thread two state values of one of them.
+// selective_scan for prompts. A block owns STATE channels for all tokens, and a thread two state values of one of them.
 //
 // All that links one token to the next is one multiply-add, so walking the tokens in order leaves plenty to overlap.
-// The LANES threads of a channel also share out its tokens: in each round of LANES tokens, thread n loads the inputs of
-// token n, and ends up with its output. A tile of ROUNDS rounds is loaded while the one before is scanned.
-#include "gpu/layers/operands.h"
+// They come in tiles, through shared memory. Of a tile, each thread fetches four neighbours of one token from x, dt, b
+// and c while the tile before is scanned, and stores the same four of the output while the next one is.
+#include "gpu/layers/selective_scan.h"
 
 namespace bitlane {
 
@@ -22,84 +22,89 @@ BL_INLINE float sum_across_lanes(float (&terms)[COUNT]) {
   return terms[0];
 }
 
-template <int STATE, int CHANNELS, int ROUNDS>
-__global__ void __launch_bounds__(CHANNELS* STATE / 2)
-    selective_scan(Rows<float> out, Rows<float> state, Rows<const float> x, Rows<const float> dt, const float* dt_bias,
-                   Rows<const float> a, Rows<const float> b, Rows<const float> c, const float* d, int tokens,
-                   int channels) {
-  constexpr int LANES = STATE / 2, THREADS = CHANNELS * LANES, TILE = ROUNDS * LANES;
-  constexpr int SHARED_LOADS = ceil_div(TILE * STATE, THREADS);
+template <int STATE>
+struct alignas(16) ScanTile {
+  static constexpr int CHANNELS = STATE, TOKENS = 2 * STATE;
   struct alignas(8) Step {
     float length, input;
   };
   struct alignas(8) Coupling {
     float b, c;
   };
-  // Two tiles, so that one barrier a tile is enough. The padding puts a warp's channels in different banks.
-  alignas(16) __shared__ Step steps[2][CHANNELS][TILE + 2];
-  alignas(16) __shared__ Coupling couplings[2][TILE * STATE];
 
-  const int part = threadIdx.x % LANES, row = threadIdx.x / LANES;
-  const bool exists = blockIdx.x * CHANNELS + row < channels;
-  const int channel = exists ? blockIdx.x * CHANNELS + row : 0;
-  release_next_kernel();
-  prefetch_to_l2(state[channel]), prefetch_to_l2(a[channel]);
-  prefetch_to_l2(dt_bias + channel), prefetch_to_l2(d + channel);
+  // Rows are padded against bank conflicts.
+  Step steps[CHANNELS][TOKENS + 2];
+  Coupling couplings[TOKENS][STATE];
+  float sums[TOKENS][CHANNELS + 4];
+};
+
+template <int STATE>
+__global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperands io, int tokens, int channels) {
+  using Tile = ScanTile<STATE>;
+  constexpr int LANES = STATE / 2;  // of a channel
+  __shared__ Tile tiles[2];         // they alternate, so that each needs one barrier
+  const int first_channel = blockIdx.x * Tile::CHANNELS;
+  // What this thread scans, and what it moves. Past the last channel it repeats work, and stores nothing.
+  const int row = threadIdx.x / LANES, part = threadIdx.x % LANES, scanned = lesser(first_channel + row, channels - 1);
+  const int own_token = threadIdx.x / (STATE / 4), offset = threadIdx.x % (STATE / 4) * 4;
+  const int moved = lesser(first_channel + offset, channels - 4);
+  // The next kernel is not released early: its blocks would take room unevenly, and these run long.
   wait_for_previous_kernel();
 
-  float next_x[ROUNDS], next_dt[ROUNDS];
-  Coupling next_couplings[SHARED_LOADS];
+  Pack<float, 4> x, dt, b, c, skipped;
   const auto fetch = [&](int first) {
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-      const int token = lesser(first + round * LANES + part, tokens - 1);
-      next_x[round] = x[token][channel], next_dt[round] = dt[token][channel];
-    }
-#pragma unroll
-    for (int i = 0; i < SHARED_LOADS; ++i) {
-      const int index = i * THREADS + threadIdx.x, token = lesser(first + index / STATE, tokens - 1);
-      next_couplings[i] = {b[token][index % STATE], c[token][index % STATE]};
-    }
+    const int token = lesser(first + own_token, tokens - 1);
+    x = load<4>(io.x[token] + moved), dt = load<4>(io.dt[token] + moved);
+    b = load_unaligned(io.b[token] + offset), c = load_unaligned(io.c[token] + offset);
   };
   fetch(0);
-  auto values = load<2>(state[channel] + 2 * part);
-  const auto rates = load<2>(a[channel] + 2 * part);
-  const float log2_rates[2] = {rates[0] * LOG2_E, rates[1] * LOG2_E}, bias = dt_bias[channel], skip = d[channel];
+  auto state = load<2>(io.state[scanned] + 2 * part);
+  const auto rates = load<2>(io.a[scanned] + 2 * part);
+  const auto bias = load<4>(io.dt_bias + moved), skip = load<4>(io.d + moved);
 
-  for (int first = 0, side = 0; first < tokens; first += TILE, side ^= 1) {
-    float skipped[ROUNDS];
+  for (int first = 0, side = 0;; first += Tile::TOKENS, side ^= 1) {
+    Tile& tile = tiles[side];
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
+    for (int i = 0; i < 4; ++i) {
       // A step of no length, past the last token, leaves the state as it is.
-      const float length = first + round * LANES + part < tokens ? softplus(next_dt[round] + bias) : 0;
-      steps[side][row][round * LANES + part] = {length, length * next_x[round]};
-      skipped[round] = skip * next_x[round];
+      const float length = softplus(dt[i] + bias[i]) * (first + own_token < tokens);
+      tile.steps[offset + i][own_token] = {length * LOG2_E, length * x[i]};
+      tile.couplings[own_token][offset + i] = {b[i], c[i]};
     }
-#pragma unroll
-    for (int i = 0; i < SHARED_LOADS; ++i)
-      if (i * THREADS + threadIdx.x < TILE * STATE) couplings[side][i * THREADS + threadIdx.x] = next_couplings[i];
     __syncthreads();
-    if (first + TILE < tokens) fetch(first + TILE);
 
+    if (const int token = first - Tile::TOKENS + own_token;
+        token >= 0 && token < tokens && first_channel + offset < channels) {
+      const auto sums = load<4>(&tiles[side ^ 1].sums[own_token][offset]);
 #pragma unroll
-    for (int round = 0; round < ROUNDS; ++round) {
-      float terms[LANES] = {};
+      for (int i = 0; i < 4; ++i) skipped[i] += sums[i];
+      store(io.out[token] + moved, skipped);
+    }
+    if (first >= tokens) break;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) skipped[i] = skip[i] * x[i];
+    if (first + Tile::TOKENS < tokens) fetch(first + Tile::TOKENS);
+
+    float sums[Tile::TOKENS / LANES];
+#pragma unroll
+    for (int round = 0; round < Tile::TOKENS / LANES; ++round) {
+      float terms[LANES];
 #pragma unroll
       for (int n = 0; n < LANES; ++n) {
         const int token = round * LANES + n;
-        const Step step = load<2>(&steps[side][row][token & ~1])[token & 1];
-        const auto coupling = load<2>(&couplings[side][token * STATE + 2 * part]);
+        const auto step = load<2>(&tile.steps[row][token & ~1])[token & 1];
+        const auto couplings = load<2>(&tile.couplings[token][2 * part]);
 #pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          values[i] = fmaf(values[i], fast_exp2(step.length * log2_rates[i]), step.input * coupling[i].b);
-          terms[n] += values[i] * coupling[i].c;
-        }
+        for (int i = 0; i < 2; ++i)
+          state[i] = fmaf(state[i], fast_exp2(step.length * rates[i]), step.input * couplings[i].b);
+        terms[n] = state[0] * couplings[0].c + state[1] * couplings[1].c;
       }
-      const float sum = sum_across_lanes(terms) + skipped[round];
-      if (const int token = first + round * LANES + part; exists && token < tokens) out[token][channel] = sum;
+      sums[round] = sum_across_lanes(terms);
     }
+#pragma unroll
+    for (int round = 0; round < Tile::TOKENS / LANES; ++round) tile.sums[round * LANES + part][row] = sums[round];
   }
-  if (exists) store(state[channel] + 2 * part, values);
+  if (first_channel + row < channels) store(io.state[scanned] + 2 * part, state);
 }
 
 }  // namespace bitlane
