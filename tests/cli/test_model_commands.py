@@ -1,0 +1,103 @@
+import json
+import math
+
+import numpy as np
+import pytest
+
+import bitlane as bl
+from bitlane.files.hub import resolve_model
+
+
+@pytest.fixture
+def model(data):
+    return "-m", data / "qwen35.gguf", "--device", "cpu"
+
+
+@pytest.fixture(scope="module")
+def smollm2():
+    return resolve_model(None)
+
+
+def test_with_no_model_it_answers_with_smollm2(bitlane, smollm2):
+    ran = bitlane("run", "-p", "What is the capital of France?", "--temp", 0, "-n", 12)
+    assert "Paris" in ran.out
+    assert "tokens/s" in ran.err
+
+
+def test_a_chat_remembers_until_it_is_cleared(bitlane, smollm2):
+    turns = b"My name is Zed. Say only OK.\nWhat is my name?\n/clear\nWhat is my name?\n"
+    replies = bitlane("run", "-i", "--temp", 0, "-n", 16, stdin=turns).out.split("\n> ")
+    assert ["Zed" in reply for reply in replies[2:5]] == [True, False, False]
+
+
+def test_a_prompt_may_come_from_a_flag_a_file_or_a_pipe(bitlane, model, data, tmp_path):
+    (tmp_path / "prompt").write_text("Hello")
+    expected = "".join(bl.load(data / "qwen35.gguf", device="cpu").generate("Hello", max_tokens=9, seed=3, top_k=5))
+    for source in (["-p", "Hello"], ["-f", tmp_path / "prompt"], []):
+        assert (
+            bitlane("run", *model, *source, "-n", 9, "--seed", 3, "--top-k", 5, stdin=b"Hello").out == f"{expected}\n"
+        )
+
+
+def test_bench_prints_what_llama_bench_does(bitlane, model):
+    rows = json.loads(bitlane("bench", *model, "-p", "8,20", "-n", 4, "-d", "0,9", "-r", 2, "-o", "json").out)
+    tests = [(8, 0), (20, 0), (0, 4)]
+    assert [(r["n_depth"], r["n_prompt"], r["n_gen"]) for r in rows] == [(d, *test) for d in (0, 9) for test in tests]
+    assert all(row["avg_ts"] == pytest.approx(np.mean(row["samples_ts"])) and "stddev_ts" in row for row in rows)
+    assert "| tg4 " in bitlane("bench", *model, "-p", 0, "-n", 4, "-r", 1).out
+
+
+@pytest.mark.parametrize("micro_batch", [1, 16])
+def test_perplexity_scores_the_second_half_of_each_chunk(bitlane, model, data, micro_batch):
+    text = "The quick brown fox jumps over the lazy dog. " * 3
+    loaded = bl.load(data / "qwen35.gguf", device="reference")
+    losses = []
+    for chunk in np.reshape(loaded._tokenizer.encode(text)[:32], (2, 16)):
+        logits = loaded.logits(chunk)
+        losses += [np.logaddexp.reduce(logits[i - 1]) - logits[i - 1, chunk[i]] for i in range(9, 16)]
+    ran = bitlane("perplexity", *model, "-f", "-", "-c", 16, "--chunks", 2, "-ub", micro_batch, stdin=text.encode())
+    assert float(ran.out.rpartition("PPL = ")[2]) == pytest.approx(math.exp(np.mean(losses)), rel=1e-3)
+
+
+def test_explain_counts_what_is_off_the_device(bitlane, model):
+    for graph in json.loads(bitlane("explain", *model, "--json").out).values():
+        assert (graph["nodes"], graph["off_device"], graph["splits"]) == (27, 0, 1)
+    ran = bitlane("explain", *model, "--disable", "top_k")
+    assert "decode: 27 nodes, 1 off cpu (top_k x 1), 2 splits" in ran.out
+    assert "not cpu: top_k: disabled" in ran.out
+    assert ran.err.count("fall back") == 1
+
+
+def test_profile_accounts_for_every_node(bitlane, model, tmp_path):
+    tables = json.loads(bitlane("profile", *model, "-p", 16, "--json", "--trace", tmp_path / "trace.json").out)
+    for rows in tables.values():
+        assert sum(row["calls"] for row in rows) == 27
+        assert sum(row["share"] for row in rows) == pytest.approx(1)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert sum(event["ph"] == "X" for event in events) == 2 * 27
+
+
+def test_devices_lists_each_kind(bitlane):
+    assert {"cpu", "cuda:0", "gpu-sim", "reference"} <= {
+        line.split()[0] for line in bitlane("devices").out.splitlines()
+    }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["explain", "--strict", "--disable", "top_k"], "refuses node"),
+        (["explain", "--disable", "nothing"], "no kernel 'nothing'"),
+        (["run", "-p", "Hello there", "-c", 2], "the context 2"),
+        (["run", "-p", "Hello", "-m", __file__], "GGUF"),
+        (["run", "-p", "Hello", "--device", "cuda:99"], "--device cpu|bitlane devices"),
+        (["run", "-f", "missing.txt"], "missing.txt"),
+        (["bench", "-p", "many"], "whole numbers"),
+        (["perplexity", "-f", "-"], "0 tokens"),
+    ],
+)
+def test_a_failure_is_one_line(bitlane, model, arguments, cause):
+    ran = bitlane(arguments[0], *model, *arguments[1:])
+    assert ran.status == 1
+    assert any(part in ran.err.splitlines()[-1] for part in cause.split("|"))
+    assert ran.err.count("bitlane: ") == 1
