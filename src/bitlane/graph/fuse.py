@@ -25,11 +25,14 @@ class Rewrite(NamedTuple):
 
 class _Uses:
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.writer = {out.buffer: node for node in nodes for out in node.writes()}
+        self.writer: dict[Buffer, Node] = {}
         self.readers: dict[Buffer, list[Node]] = defaultdict(list)
         for node in nodes:
-            for operand in node.reads():
-                self.readers[operand.buffer].append(node)
+            for field, operand in node.operands():
+                if field in node.WRITES or field in node.UPDATES:
+                    self.writer[operand.buffer] = node
+                else:
+                    self.readers[operand.buffer].append(node)
 
     def producer(self, tensor: Tensor, op: type[NodeT]) -> NodeT | None:
         """The node of this op whose whole result is `tensor`, in any shape."""

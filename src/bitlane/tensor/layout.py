@@ -1,6 +1,7 @@
 """Shapes and strides. Axes are in NumPy order and strides count bytes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 Shape: TypeAlias = tuple[int, ...]
@@ -46,6 +47,7 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shap
     return tuple(sizes), [tuple(step[view] for step in steps) for view in range(len(strides))]
 
 
+@lru_cache(1024)  # a model asks the same few questions in every layer
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape, itemsize: int) -> Shape | None:
     """The strides that visit the same elements in the same order with `new_shape`, if there are any."""
     if 0 in shape:

@@ -18,7 +18,7 @@ from bitlane.backends.gpu.device import Gemm, Launch, Target, named_target
 from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.steps import Executable, Locate, Step, Words
 from bitlane.errors import BitlaneError, OutOfMemory
-from bitlane.tensor import Array, Buffer, Role
+from bitlane.tensor import Array, Buffer, Role, Shape
 
 OLDEST_ARCH, DEPENDENT_LAUNCH_ARCH, OLDEST_DRIVER = 75, 90, 13000
 Attribute = cu.CUdevice_attribute
@@ -205,18 +205,20 @@ class _Launches:
         self._relocations = [(word, self._words[word], slot) for word, slot in words.relocations]
         base = address_of(self._words)
         self._pointers = [(ctypes.c_void_p * len(first))(*(base + 8 * word for word in first)) for first in firsts]
+        shapes = {(step.grid, step.block, step.shared) for step in steps if isinstance(step, Launch)}
+        self._configs = {shape: self._configure(*shape) for shape in shapes}
         self._calls: list[tuple[Any, Any, Any]] = [
-            (self._configure(step), device.loaded[step.kernel], ctypes.addressof(pointers))
+            (self._configs[step.grid, step.block, step.shared], device.loaded[step.kernel], ctypes.addressof(pointers))
             if isinstance(step, Launch)
             else (None, step, first)
             for step, first, pointers in zip(steps, firsts, self._pointers, strict=True)
         ]
 
-    def _configure(self, step: Launch) -> Any:
+    def _configure(self, grid: Shape, block: Shape, shared: int) -> Any:
         config = cu.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = step.block
-        config.sharedMemBytes = step.shared
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = block
+        config.sharedMemBytes = shared
         if self._device.target.arch >= DEPENDENT_LAUNCH_ARCH:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
@@ -234,7 +236,7 @@ class _Launches:
             stream = device.stream
         with self._lock:
             if stream != self._stream:
-                for config in (call[0] for call in self._calls if call[0] is not None):
+                for config in self._configs.values():
                     config.hStream = stream
                 self._stream = stream
             for word, offset, slot in self._relocations:
