@@ -1,15 +1,18 @@
 """The gated delta rule and Mamba's selective scan."""
 
+import math
+
+from bitlane._executor import SCRATCH_BYTES
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import MAX_HEAD_SIZE, heads, rows, tasks_for, tasks_for_channels
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops import DeltaRule, SelectiveScan
-from bitlane.tensor import Tensor, ceil_div
+from bitlane.tensor import round_up
 
 STATE_ROWS = 4  # that a step takes at a time
-CHUNK, STRIP = 16, 32  # tokens, and the most columns of a state, that the scan takes at a time
 LEAST_SCANNED_TOKENS = 8  # fewer do not repay the work on a whole chunk
+STRIP = 32  # the scan pads a state to at most a multiple of this on each side
 
 
 def _delta_arguments(node: DeltaRule) -> Argument:
@@ -31,18 +34,20 @@ def _delta_step_plan(node: DeltaRule, cpu: Cpu) -> list[Call]:
 
 
 def _delta_scan_gate(node: DeltaRule, cpu: Cpu) -> Refusal | None:
-    return unless(node.k.shape[0] >= LEAST_SCANNED_TOKENS, "too few tokens") or _delta_gate(node, cpu)
+    (tokens, key_heads, _), (head_count, *sizes) = node.k.shape, node.state.shape
+    held = head_count // key_heads * math.prod(round_up(size, STRIP) for size in sizes) * node.state.itemsize
+    return (
+        unless(tokens >= LEAST_SCANNED_TOKENS, "too few tokens")
+        or unless(held <= SCRATCH_BYTES // 2, "a key head's states outgrow the scratch")
+        or _delta_gate(node, cpu)
+    )
 
 
 def _delta_scan_plan(node: DeltaRule, cpu: Cpu) -> list[Call]:
-    (tokens, key_heads, key_size), (_, head_count, value_size) = node.k.shape, node.v.shape
-    units = Tensor.empty((key_heads * ceil_div(tokens, CHUNK), 2 * CHUNK, key_size + CHUNK))
-    decays, strengths = Tensor.empty(node.alpha.shape), Tensor.empty(node.beta.shape)
-    arguments = _delta_arguments(node), heads(units), rows(decays), rows(strengths)
-    return [
-        call("delta_prepare", tasks_for(cpu, units.shape[0], units.size), *arguments),
-        call("delta_scan", cpu.tasks(head_count * ceil_div(value_size, STRIP)), *arguments),
-    ]
+    # Tasks that share a key head each prepare its keys and queries, so they do that only to give every thread work.
+    key_heads = node.k.shape[1]
+    tasks = cpu.tasks(key_heads) if key_heads % cpu.threads == 0 else cpu.threads
+    return [call("delta_scan", tasks, _delta_arguments(node))]
 
 
 def _selective_gate(node: SelectiveScan, cpu: Cpu) -> Refusal | None:

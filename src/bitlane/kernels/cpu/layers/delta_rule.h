@@ -21,13 +21,11 @@ struct DeltaRule {
     scale(query, q[token][key_head], key_size);
   }
 
-  // For one token, and for the heads of a vector from `head` on.
-  BL_INLINE Floats decays(i64 token, i64 head) const {
-    const i64 left = heads - head;
-    return exp(load(rate + head, left) * softplus(load(alpha[token] + head, left) + load(alpha_bias + head, left)));
+  float decay(i64 token, i64 head) const {
+    return exp(rate[head] * softplus(splat(alpha[token][head] + alpha_bias[head])))[0];
   }
 
-  BL_INLINE Floats strengths(i64 token, i64 head) const { return sigmoid(load(beta[token] + head, heads - head)); }
+  float strength(i64 token, i64 head) const { return sigmoid(splat(beta[token][head]))[0]; }
 
  private:
   void scale(float* to, const float* x, float divisor_squared) const {

@@ -6,7 +6,9 @@
 //   out_t    = D(t, start) q_t S + the sum over s <= t of D(t, s) (q_t . k_s) change_s
 //   S        = D(last, start) S + the sum over s of k_s D(last, s) change_s'
 //
-// The columns of a state are independent, so a task owns a run of strips of them, counted through the heads.
+// The columns of a state are independent, so a task owns a run of strips of them, counted through the value heads of
+// one key head after another. It keeps a key head's strips in its scratch memory while it takes them through all
+// tokens.
 #include "cpu/layers/delta_rule.h"
 #include "cpu/layers/multiply.h"
 
@@ -19,77 +21,50 @@ constexpr float LEAST_DECAY = 0x1p-60f;  // less counts as zero, so that no prod
 
 using StripRow = Floats[STRIP_VECTORS];
 
-// A chunk of one key head: its normalized keys and then its queries, each followed by its products with the keys.
+// A chunk of one key head: the normalized keys and then the queries, and the products of each with the keys.
 struct Units {
   Rows<float> rows;
-  i64 size;
+  i64 first_token = 0, tokens = 0;
+  float products[2 * CHUNK][CHUNK] = {};
 
-  float* key(int token) const { return rows[token]; }
-  float* query(int token) const { return rows[CHUNK + token]; }
-  float* products(float* unit) const { return unit + size; }
-};
-
-// What the first launch works out for all strips.
-struct Prepared {
-  Heads<float> units;             // (key heads x chunks, 2 x CHUNK, key size + CHUNK)
-  Rows<float> decays, strengths;  // (tokens, heads)
-
-  Units of(const DeltaRule& op, i64 key_head, i64 first_token) const {
-    return {units[key_head * ceil_div<i64>(op.tokens, CHUNK) + first_token / CHUNK], op.key_size};
-  }
-};
-
-void multiply_by_keys(const Units& units, float* unit, int keys) {
-  for (int first = 0; first < keys; first += LANES) {
-    Floats products[LANES] = {};
-    for_each_vector(units.size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
-      const Floats part = load(unit + at, count);
-      for (int lane = 0; lane < LANES; ++lane) products[lane] += part * load(units.key(first + lane) + at, count);
-    });
-    store(units.products(unit) + first, sums_of(products));
-  }
-}
-
-// A task owns a run of chunks, counted through the key heads. The last token is repeated to fill its chunk.
-void delta_prepare(Task task, DeltaRule op, Prepared prepared) {
-  const i64 total = ceil_div<i64>(op.tokens, CHUNK) * op.key_heads;
-  for (i64 index = task.begin(total), end = task.end(total); index < end; ++index) {
-    const i64 key_head = index % op.key_heads, first = index / op.key_heads * CHUNK;
-    const Units units = prepared.of(op, key_head, first);
-    for (int t = 0; t < CHUNK; ++t)
-      op.normalize(units.key(t), units.query(t), lesser(first + t, op.tokens - 1), key_head);
-    for (int t = 0; t < CHUNK; ++t) {
-      multiply_by_keys(units, units.key(t), t);
-      multiply_by_keys(units, units.query(t), t + 1);
+  // The last token is repeated to fill the chunk.
+  void prepare(const DeltaRule& op, i64 key_head, i64 first) {
+    first_token = first, tokens = lesser<i64>(CHUNK, op.tokens - first);
+    for (int t = 0; t < CHUNK; ++t) op.normalize(rows[t], rows[CHUNK + t], lesser(first + t, op.tokens - 1), key_head);
+    for (int t = 0; t < tokens; ++t) {
+      multiply_by_keys(t, t, op.key_size);
+      multiply_by_keys(CHUNK + t, t + 1, op.key_size);
     }
   }
-  for (i64 token = task.begin(op.tokens), end = task.end(op.tokens); token < end; ++token)
-    for (i64 head = 0; head < op.heads; head += LANES) {
-      store(prepared.decays[token] + head, op.decays(token, head), op.heads - head);
-      store(prepared.strengths[token] + head, op.strengths(token, head), op.heads - head);
+
+  void multiply_by_keys(int row, int keys, i64 size) {
+    for (int first = 0; first < keys; first += LANES) {
+      Floats sums[LANES] = {};
+      for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
+        const Floats part = load(rows[row] + at, count);
+        for (int lane = 0; lane < LANES; ++lane) sums[lane] += part * load(rows[first + lane] + at, count);
+      });
+      store(products[row] + first, sums_of(sums));
     }
-}
+  }
+};
 
 // One chunk of one value head.
 class Chunk {
  public:
-  Chunk(const DeltaRule& op, const Prepared& prepared, i64 head, i64 first_token)
-      : op_(op),
-        units_(prepared.of(op, head % op.key_heads, first_token)),
-        head_(head),
-        first_token_(first_token),
-        tokens_(lesser<i64>(CHUNK, op.tokens - first_token)) {
+  Chunk(const DeltaRule& op, const Units& units, i64 head)
+      : op_(op), units_(units.rows), head_(head), first_token_(units.first_token), tokens_(units.tokens) {
     const auto decayed = [](auto factor, float decay) { return factor * decay < LEAST_DECAY ? 0 : factor * decay; };
     for (int t = 0; t < tokens_; ++t) {
-      const float decay = prepared.decays[first_token + t][head];
-      strengths_[t] = prepared.strengths[first_token + t][head];
+      const float decay = op.decay(first_token_ + t, head);
+      strengths_[t] = op.strength(first_token_ + t, head);
       from_start_[t] = decayed(t ? from_start_[t - 1] : 1, decay);
       for (int s = 0; s <= t; s += LANES) {
         const Floats token = from_lanes([](int lane) { return float(lane); }) + float(s);
         const Floats factors = token == float(t) ? splat(1) : decayed(load(to_last_ + s), decay);
         store(to_last_ + s, factors);
-        store(key_weights_[t] + s, factors * load(units_.products(units_.key(t)) + s));
-        store(query_weights_[t] + s, factors * load(units_.products(units_.query(t)) + s));
+        store(key_weights_[t] + s, factors * load(units.products[t] + s));
+        store(query_weights_[t] + s, factors * load(units.products[CHUNK + t] + s));
       }
     }
   }
@@ -101,7 +76,7 @@ class Chunk {
       prefetch_row(op_.out[first_token_ + t][head_] + first_column, columns);
     }
     StripRow reads[2 * CHUNK], changes[CHUNK];
-    multiply(reads, nullptr, units_.key(0), units_.rows.stride, 1, strip, 2 * CHUNK, op_.key_size);
+    multiply(reads, nullptr, units_.data, units_.stride, 1, strip, 2 * CHUNK, op_.key_size);
 
     for (int t = 0; t < tokens_; ++t) {
       StripRow known, out;
@@ -121,39 +96,57 @@ class Chunk {
       for (Floats& change : changes[t]) change *= to_last_[t];
     StripRow kept;
     for (Floats& factor : kept) factor = splat(from_start_[tokens_ - 1]);
-    multiply(strip, kept, units_.key(0), 1, units_.rows.stride, changes, op_.key_size, tokens_);
+    multiply(strip, kept, units_.data, 1, units_.stride, changes, op_.key_size, tokens_);
   }
 
  private:
   const DeltaRule& op_;
-  Units units_;
+  Rows<float> units_;
   i64 head_, first_token_, tokens_;
   float strengths_[CHUNK], from_start_[CHUNK], to_last_[CHUNK] = {};
   float key_weights_[CHUNK][CHUNK], query_weights_[CHUNK][CHUNK];  // D(t, s) times the product with key s
 };
 
-// The strips from `first` up to `last` of one head, which lie one after another in `strips` meanwhile.
-void scan(const DeltaRule& op, const Prepared& prepared, i64 head, i64 first, i64 last, StripRow* strips) {
-  const auto strip = [&](i64 index) { return strips + (index - first) * whole_lines(op.key_size); };
+// The strips from `first` up to `last` of one key head.
+void scan(const DeltaRule& op, i64 key_head, i64 first, i64 last, Scratch scratch) {
+  const i64 per_head = ceil_div<i64>(op.value_size, STRIP), rows = whole_lines(op.key_size);
+  const i64 pitch = rows | LINE_FLOATS;  // an odd number of lines, so that units use every cache set
+  Units units{{scratch.take(2 * CHUNK * pitch), pitch}};
+  StripRow* strips = scratch.take<StripRow>((last - first) * rows);
+  const auto head_of = [&](i64 index) { return key_head + index / per_head * op.key_heads; };
   const auto for_each_part = [&](auto visit) {
-    for (i64 row = 0; row < op.key_size; ++row)
-      for (i64 at = first * STRIP; at < last * STRIP; at += LANES)
-        visit(strip(at / STRIP)[row][at % STRIP / LANES], op.state[head][row] + at,
-              greater<i64>(0, op.value_size - at));
+    for (i64 index = first; index < last; ++index) {
+      const Rows<float> state = op.state[head_of(index)];
+      const i64 column = index % per_head * STRIP;
+      for (i64 row = 0; row < op.key_size; ++row)
+        for (i64 v = 0, at = column; v < STRIP_VECTORS; ++v, at += LANES)
+          visit(strips[(index - first) * rows + row][v], state[row] + at, greater<i64>(0, op.value_size - at));
+    }
   };
+
   for_each_part([](Floats& part, const float* state, i64 count) { part = load(state, count); });
   for (i64 token = 0; token < op.tokens; token += CHUNK) {
-    const Chunk chunk(op, prepared, head, token);
-    for (i64 index = first; index < last; ++index) chunk.advance(strip(index), index * STRIP);
+    units.prepare(op, key_head, token);
+    for (i64 index = first; index < last;) {
+      const Chunk chunk(op, units, head_of(index));
+      do {
+        // Each strip prefetches its share of the next chunk's keys and queries.
+        for (i64 t = token + CHUNK + index - first; t < lesser(token + 2 * CHUNK, op.tokens); t += last - first) {
+          prefetch_row(op.k[t][key_head], op.key_size);
+          prefetch_row(op.q[t][key_head], op.key_size);
+        }
+        chunk.advance(strips + (index - first) * rows, index % per_head * STRIP);
+      } while (++index < last && index % per_head);
+    }
   }
   for_each_part([](Floats part, float* state, i64 count) { store(state, part, count); });
 }
 
-void delta_scan(Task task, DeltaRule op, Prepared prepared) {
-  const i64 per_head = ceil_div<i64>(op.value_size, STRIP), total = op.heads * per_head;
-  for (i64 index = task.begin(total), end = task.end(total); index < end;) {
-    const i64 first = index % per_head, last = lesser(per_head, first + end - index);
-    scan(op, prepared, index / per_head, first, last, static_cast<StripRow*>(task.scratch));
+void delta_scan(Task task, DeltaRule op) {
+  const i64 per_key_head = op.heads / op.key_heads * ceil_div<i64>(op.value_size, STRIP);
+  for (i64 index = task.begin(op.key_heads * per_key_head), end = task.end(op.key_heads * per_key_head); index < end;) {
+    const i64 first = index % per_key_head, last = lesser(per_key_head, first + end - index);
+    scan(op, index / per_key_head, first, last, Scratch(task));
     index += last - first;
   }
 }
@@ -161,5 +154,4 @@ void delta_scan(Task task, DeltaRule op, Prepared prepared) {
 }  // namespace
 }  // namespace bitlane
 
-BL_ENTRY(delta_prepare, bitlane::delta_prepare)
 BL_ENTRY(delta_scan, bitlane::delta_scan)

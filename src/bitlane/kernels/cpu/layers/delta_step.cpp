@@ -32,7 +32,7 @@ void delta_step(Task task, DeltaRule op) {
     const Rows<float> state = op.state[head], upcoming = op.state[lesser(head + 1, end - 1)];
     for (i64 token = 0; token < op.tokens; ++token) {
       op.normalize(k, q, token, head % op.key_heads);
-      const float decay = op.decays(token, head)[0], strength = op.strengths(token, head)[0];
+      const float decay = op.decay(token, head), strength = op.strength(token, head);
       sum_columns(sums, rows, columns, upcoming[0],
                   [&](i64 row, i64 at, i64 count) BL_INLINE_LAMBDA { return k[row] * load(state[row] + at, count); });
       for (i64 at = 0; at < columns; at += LANES)
