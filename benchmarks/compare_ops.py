@@ -6,7 +6,7 @@
     compare_ops.py report a.json b.json --chart chart.svg
 
 Operands rotate through more memory than the caches hold. A figure in brackets is that time over Bitlane's. Copies are
-also timed as a plain copy of the same bytes: the faster of Bitlane's and the system's (memcpy, or PyTorch's on a GPU).
+set beside two plain copies of as many bytes: the system's memcpy (one call, so one thread on a CPU), and Bitlane's own.
 """
 
 import argparse
@@ -95,18 +95,16 @@ def check(name: str, entry: Entry, problem: Problem) -> None:
         raise BitlaneError(f"{name} gave a wrong result for {problem.name}")
 
 
-def race(problem: Problem, rivals: Sequence[Rival], copiers: Sequence[Rival], rounds: int, hot: bool) -> report.Row:
+def race(problem: Problem, rivals: Sequence[Rival], copiers: dict[str, Rival], rounds: int, hot: bool) -> report.Row:
     device, moved = rivals[0].device, problem.node.bytes_moved()
     rotation = Rotation(1, min(HOT_CALLS, 1 + HOT_BYTES // moved)) if hot else Rotation.cold(moved, device)
     with ExitStack() as cleanup:
         entries = {rival.name: entry for rival in rivals if (entry := rival.enter(problem.node, rotation, cleanup))}
-        plain = [copier.enter(plain_copy(problem.node), rotation, cleanup) for copier in copiers]
-        measured = abba([entry.timed for entry in (*entries.values(), *plain)], device, rounds)
+        plain = {name: copier.enter(plain_copy(problem.node), rotation, cleanup) for name, copier in copiers.items()}
+        measured = abba([entry.timed for entry in (entries | plain).values()], device, rounds)
         for name, entry in entries.items():
             check(name, entry, problem)
-    seconds = dict(zip(entries, measured, strict=False))
-    if plain:
-        seconds[report.PLAIN_COPY] = min(measured[len(entries) :], key=statistics.median)
+    seconds = dict(zip(entries | plain, measured, strict=True))
     return problem.labels | {
         "case": problem.name,
         "kernels": entries[Bitlane.name].timed.kernels,
@@ -123,11 +121,12 @@ def measure(options: argparse.Namespace, device: Device) -> Iterator[report.Row]
     rivals += [NumPy(device)] if options.numpy else []
     rivals += [PyTorch(device)] if options.torch else []
     if options.command == "copies":
-        problems, copiers = copy_problems(options.pattern), [rivals[0], (PyTorch if device.is_gpu else NumPy)(device)]
+        problems = copy_problems(options.pattern)
+        copiers = {"memcpy": (PyTorch if device.is_gpu else NumPy)(device), "plain copy": rivals[0]}
     else:
-        problems, copiers = mul_mat_problems(options.types, options.shapes, options.batches), []
+        problems, copiers = mul_mat_problems(options.types, options.shapes, options.batches), {}
     setup = {"device": f"{device} ({device.description})", "bandwidth": measure_bandwidth(device)}
-    setup["columns"] = [rival.name for rival in rivals] + [report.PLAIN_COPY] * bool(copiers)
+    setup["columns"] = [rival.name for rival in rivals] + list(copiers)
     for problem in problems:
         yield race(problem, rivals, copiers, options.rounds, options.hot) | setup
 

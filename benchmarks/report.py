@@ -5,7 +5,7 @@ from html import escape
 from typing import Any
 
 Row = dict[str, Any]
-OURS, PEER, PLAIN_COPY = "Bitlane", "ggml", "plain copy"
+OURS, PEER = "Bitlane", "ggml"
 
 # In pixels.
 LABELS, PANEL, BAR_ROOM, HEAD, LINE, MARGIN = 80, 220, 165, 62, 18, 12

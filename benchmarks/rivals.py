@@ -87,6 +87,7 @@ class NumPy(Rival):
             return None
         outs = [self.array(node.writes()[0]) for _ in range(rotation.copies)]
         calls = [self.bind(node, copy, out) for copy, out in enumerate(outs)] * rotation.passes
+        cleanup.callback(calls.clear)  # a recorded graph does not keep its operands alive
 
         def run() -> None:
             for call in calls:
