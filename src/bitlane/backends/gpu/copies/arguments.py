@@ -1,10 +1,10 @@
 """Moves as kernels/gpu/copies/move.h reads them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from bitlane.backends.gpu.device import Launch, instance, launch
+from bitlane.backends.gpu.device import Instance, Launch, launch
 from bitlane.backends.steps import Argument
 from bitlane.tensor import ceil_div
 from bitlane.tensor.moves import Axis, Move
@@ -21,6 +21,7 @@ class Walk(NamedTuple):
     """A move with the axes that a kernel counts along, and how many of their points a block owns."""
 
     move: Move
+    word: int
     axes: Sequence[Axis]
     per_block: int = THREADS * WORDS_PER_THREAD
     own_axes: int = 0  # leading axes that describe what lies inside one point
@@ -34,16 +35,19 @@ def axis_argument(axis: Axis) -> Argument:
     return (axis.size, ceil_div(1 << 63, axis.size), axis.to_stride, axis.source_stride)
 
 
-def launches(walks: Sequence[Walk], source: str, function: str, *constants: object) -> Iterator[Launch]:
-    """For a kernel that takes a table of moves, whose capacity is its last constant."""
+def launches(walks: Sequence[Walk], kernel: Callable[[int], Instance], *arguments: Argument) -> Iterator[Launch]:
+    """For a kernel that takes a table of moves, and is instanced for the table's capacity."""
     capacity = FEW_MOVES if len(walks) <= FEW_MOVES else MANY_MOVES
-    kernel = instance(f"copies/{source}", function, *constants, capacity)
     for first in range(0, len(walks), capacity):
         blocks = 0
         entries: list[Argument] = []
-        for move, axes, per_block, own_axes in walks[first : first + capacity]:
+        for move, word, axes, per_block, own_axes in walks[first : first + capacity]:
             count = math.prod(axis.size for axis in axes[own_axes:])
             blocks += ceil_div(count, per_block)
             padded = [*axes, *[Axis(1, 0, 0)] * (MOST_AXES - len(axes))]
-            entries.append((move.to, move.source, blocks, count, own_axes, len(axes), *map(axis_argument, padded)))
-        yield launch(kernel, blocks, THREADS, (*entries, *[entries[-1]] * (capacity - len(entries))))
+            entries.append(
+                (move.to, move.source, blocks, count, word, own_axes, len(axes), *map(axis_argument, padded))
+            )
+        yield launch(
+            kernel(capacity), blocks, THREADS, (*entries, *[entries[-1]] * (capacity - len(entries))), *arguments
+        )

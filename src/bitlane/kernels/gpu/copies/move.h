@@ -1,7 +1,6 @@
 // A move of the copy planner, and the way from an index to its two addresses.
 #pragma once
 
-#include "common/convert.h"
 #include "gpu/intrinsics.h"
 
 namespace bitlane {
@@ -37,6 +36,7 @@ struct Move {
   Cursor start;
   i64 end_block;         // its blocks are those from the previous move's end to this
   i64 count;             // the product of the sizes, below 2^31
+  i64 word;              // the bytes that one store writes
   i64 own_axes, rank;    // the first `own_axes` describe what lies inside one point, and do not count
   Axis axes[MOST_AXES];  // innermost first
 
@@ -72,27 +72,5 @@ struct Moves {
     return at[index];
   }
 };
-
-// A block's share of any move: a thread owns WORDS_PER_THREAD packs, COPY_THREADS apart in the destination's order.
-template <class To, class From, int COUNT>
-BL_INLINE void move_packs(const Move& move, u32 block) {
-  const u32 first = block * COPY_THREADS * WORDS_PER_THREAD + threadIdx.x, count = move.count;
-  u32 indices[WORDS_PER_THREAD];
-  Cursor cursors[WORDS_PER_THREAD];
-  Pack<From, COUNT> packs[WORDS_PER_THREAD];
-#pragma unroll
-  for (int i = 0; i < WORDS_PER_THREAD; ++i) indices[i] = lesser(first + i * COPY_THREADS, count - 1);
-  move.locate(cursors, indices);
-  wait_for_previous_kernel();
-#pragma unroll
-  for (int i = 0; i < WORDS_PER_THREAD; ++i) packs[i] = *reinterpret_cast<const Pack<From, COUNT>*>(cursors[i].from);
-#pragma unroll
-  for (int i = 0; i < WORDS_PER_THREAD; ++i) {
-    Pack<To, COUNT> converted;
-#pragma unroll
-    for (int n = 0; n < COUNT; ++n) converted[n] = convert<To>(packs[i][n]);
-    if (first + i * COPY_THREADS < count) *reinterpret_cast<Pack<To, COUNT>*>(cursors[i].to) = converted;
-  }
-}
 
 }  // namespace bitlane

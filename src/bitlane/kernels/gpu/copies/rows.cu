@@ -1,4 +1,4 @@
-// Copies runs that are dense on both sides, with aligned 16-byte stores wherever the runs start.
+// Copies unaligned runs that are dense on both sides, with aligned 16-byte stores wherever the runs start.
 //
 // Axis 0 is a run's words, and axis 1 counts the aligned chunks of the destination that a run may touch. A thread owns
 // WORDS_PER_THREAD chunks. It fills each with the words that the source's alignment allows.
@@ -6,9 +6,8 @@
 
 namespace bitlane {
 
-template <class T, int COUNT, int CAPACITY>
+template <class Word, int CAPACITY>
 __global__ void __launch_bounds__(COPY_THREADS) row_copy(const __grid_constant__ Moves<CAPACITY> moves) {
-  using Word = Pack<T, COUNT>;
   constexpr int CHUNK_BYTES = 16, WORDS = CHUNK_BYTES / sizeof(Word);
   using Chunk = Pack<Word, WORDS>;
 
@@ -31,7 +30,7 @@ __global__ void __launch_bounds__(COPY_THREADS) row_copy(const __grid_constant__
   Chunk chunks[WORDS_PER_THREAD] = {};
 #pragma unroll
   for (int i = 0; i < WORDS_PER_THREAD; ++i) {
-    if (WORDS > 1) starts[i] -= u64(runs[i].to) % CHUNK_BYTES / sizeof(Word);
+    starts[i] -= u64(runs[i].to) % CHUNK_BYTES / sizeof(Word);
     const Word* from = reinterpret_cast<const Word*>(runs[i].from) + starts[i];
 #pragma unroll
     for (int n = 0; n < WORDS; ++n)
@@ -42,7 +41,7 @@ __global__ void __launch_bounds__(COPY_THREADS) row_copy(const __grid_constant__
     Word* to = reinterpret_cast<Word*>(runs[i].to) + starts[i];
     if (starts[i] >= 0 && starts[i] + WORDS <= run) {
       *reinterpret_cast<Chunk*>(to) = chunks[i];
-    } else if (WORDS > 1) {
+    } else {
 #pragma unroll
       for (int n = 0; n < WORDS; ++n)
         if (u32(starts[i] + n) < run) to[n] = chunks[i][n];
