@@ -26,13 +26,18 @@ class Route(Generic[DeviceT]):
     path: Path
     take: Callable[[Stage, DeviceT], Sequence[Move] | Refusal]  # the moves that it wants of a stage
     plan: Callable[[Stage, DeviceT], Sequence[Step]]  # given only those
+    least_bytes: int = 0  # of work that repays its start
+    least_share_bytes: int = LEAST_SHARE_BYTES
 
     def share(self, stage: Stage, device: DeviceT) -> Sequence[Move] | Refusal:
         moves = self.take(stage, device)
-        if isinstance(moves, Refusal) or len(moves) == len(stage.moves):
+        if isinstance(moves, Refusal):
             return moves
-        if sum(move.to.nbytes for move in moves) < LEAST_SHARE_BYTES:
-            return Refusal("its share of the inputs is too small for a launch of its own")
+        nbytes = sum(move.to.nbytes for move in moves)
+        if nbytes < self.least_bytes:
+            return Refusal(f"{nbytes} bytes are too few to gain from it")
+        if nbytes < self.least_share_bytes and len(moves) < len(stage.moves):
+            return Refusal(f"its share of the inputs, {nbytes} bytes, is too small for a launch of its own")
         return moves
 
 

@@ -1,7 +1,13 @@
 """Blocks and rows: runs that are dense on both sides."""
 
 from bitlane.backends.copies import Route, take_path
-from bitlane.backends.cpu.copies.arguments import LEAST_BYTES_PER_TASK, LEAST_STREAMED_BYTES, fitted, move_list
+from bitlane.backends.cpu.copies.arguments import (
+    LEAST_BYTES,
+    fitted,
+    move_list,
+    should_stream,
+    tasks_for,
+)
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.tensor.moves import Path, Stage
 
@@ -11,9 +17,9 @@ LEAST_STREAMED_RUN_BYTES = 1024
 
 def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
     moves = fitted(stage.moves)
-    streams = sum(m.to.nbytes for m in moves if m.run_bytes >= LEAST_STREAMED_RUN_BYTES) >= LEAST_STREAMED_BYTES
-    tasks = cpu.tasks(sum(move.to.nbytes for move in moves), LEAST_BYTES_PER_TASK)
+    streams = should_stream([move for move in moves if move.run_bytes >= LEAST_STREAMED_RUN_BYTES])
+    tasks = tasks_for(sum(move.to.nbytes for move in moves), cpu)
     return [call("row_copy", tasks, move_list(moves, word=1), streams)]
 
 
-BLOCK, ROWS = (Route[Cpu](path, take_path(path), _plan) for path in (Path.BLOCK, Path.ROWS))
+BLOCK, ROWS = (Route[Cpu](path, take_path(path), _plan, LEAST_BYTES, LEAST_BYTES) for path in (Path.BLOCK, Path.ROWS))

@@ -3,15 +3,21 @@
 import math
 
 from bitlane.backends.copies import Route, take_path
-from bitlane.backends.cpu.copies.arguments import LEAST_BYTES_PER_TASK, LEAST_STREAMED_BYTES, MOST_AXES, move_argument
+from bitlane.backends.cpu.copies.arguments import (
+    LEAST_BYTES,
+    MOST_AXES,
+    VECTOR_BYTES,
+    move_argument,
+    should_stream,
+    tasks_for,
+)
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.kernel import Refusal, unless
 from bitlane.tensor import ceil_div, round_up
 from bitlane.tensor.moves import Axis, Move, Path, Stage
 
 LINE, SQUARE_BYTES = 64, 16
-VECTOR_BYTES = {"avx512": 64, "avx2": 32, "portable": 16}
-TILE_BYTES, SOURCE_RUN_BYTES, ROWS_AHEAD = 256 << 10, 1024, 8
+TILE_BYTES, SOURCE_RUN_BYTES = 256 << 10, 1024  # a tile stays in L2, and its runs are long on both sides
 
 
 def _gate(move: Move, cpu: Cpu) -> Refusal | None:
@@ -33,14 +39,14 @@ def _call(move: Move, cpu: Cpu) -> Call:
     tiles = [_cut(x, width, SQUARE_BYTES // word), _cut(y, height, VECTOR_BYTES[cpu.isa] // word), *outer]
     # An odd number of lines, so that a column of the tile spreads over all the cache's sets.
     pitch = (ceil_div(width * word + SQUARE_BYTES, LINE) | 1) * LINE
-    tasks = cpu.tasks(min(math.prod(axis.size for axis in tiles), move.to.nbytes // LEAST_BYTES_PER_TASK))
+    tasks = min(math.prod(axis.size for axis in tiles), tasks_for(move.to.nbytes, cpu))
     sides = (x, width, tiles[0].size), (y, height, tiles[1].size)
-    streams = move.to.nbytes >= LEAST_STREAMED_BYTES
-    return call(f"tiled_transpose_{word}", tasks, move_argument(move, tiles), *sides, pitch, ROWS_AHEAD, streams)
+    streams = should_stream([move])
+    return call(f"tiled_transpose_{word}", tasks, move_argument(move, tiles), *sides, pitch, streams)
 
 
 def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
     return [_call(move, cpu) for move in stage.moves]
 
 
-TRANSPOSE = Route(Path.TRANSPOSE, take_path(Path.TRANSPOSE, _gate), _plan)
+TRANSPOSE = Route(Path.TRANSPOSE, take_path(Path.TRANSPOSE, _gate), _plan, LEAST_BYTES, LEAST_BYTES)

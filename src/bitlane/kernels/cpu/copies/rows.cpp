@@ -6,8 +6,13 @@
 namespace bitlane {
 
 void row_copy(Task task, List<Move> moves, bool streams) {
-  for (const Move& move : moves)
-    for_each_stretch(task, move, [=](u8* to, const u8* from, i64 bytes) { copy_run(to, from, bytes, streams); });
+  for (const Move& move : moves) {
+    if (streams) {
+      for_each_stretch(task, move, [](auto... run) { copy_streaming(run...); });
+    } else {
+      for_each_stretch(task, move, [](auto... run) { copy_cached(run...); });
+    }
+  }
   if (streams) finish_streaming();
 }
 

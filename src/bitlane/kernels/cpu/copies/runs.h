@@ -26,14 +26,33 @@ BL_INLINE void finish_streaming() {
 #endif
 }
 
-BL_INLINE void copy_run(u8* to, const u8* from, i64 bytes, bool streams) {
-  if (streams && bytes >= 2 * LINE) {
-    const i64 head = -u64(to) % LINE;
-    __builtin_memcpy(to, from, head);
-    for (to += head, from += head, bytes -= head; bytes >= LINE; to += LINE, from += LINE, bytes -= LINE)
-      stream_line(to, from);
+template <int BYTES>
+BL_INLINE void copy_piece(u8* to, const u8* from) {
+  // On Zen 3, 16-byte moves copy from memory a fifth faster than 32-byte ones, and from L2 or L3 as fast.
+  constexpr int STEP = VECTOR_BYTES == LINE || BYTES < 16 ? BYTES : 16;
+#pragma GCC unroll 4
+  for (int at = 0; at < BYTES; at += STEP) store_as(to + at, load_as<Vector<u8, STEP> >(from + at));
+}
+
+// The first and last pieces overlap their neighbours, so that those between are whole lines. memcpy would cost a call
+// for a short run, and use `rep movsb` for a long one, which is slow on AMD processors.
+template <int PIECE = LINE>
+BL_INLINE void copy_cached(u8* to, const u8* from, i64 bytes) {
+  if (bytes < PIECE) {
+    if constexpr (PIECE > 1) copy_cached<PIECE / 2>(to, from, bytes);
+    return;
   }
-  __builtin_memcpy(to, from, bytes);
+  copy_piece<PIECE>(to, from);
+  if constexpr (PIECE == LINE)
+    for (i64 at = LINE - u64(to) % LINE; at < bytes - LINE; at += LINE) copy_piece<LINE>(to + at, from + at);
+  copy_piece<PIECE>(to + bytes - PIECE, from + bytes - PIECE);
+}
+
+BL_INLINE void copy_streaming(u8* to, const u8* from, i64 bytes) {
+  i64 at = lesser<i64>(-u64(to) % LINE, bytes);
+  copy_cached(to, from, at);
+  for (; at + LINE <= bytes; at += LINE) stream_line(to + at, from + at);
+  copy_cached(to + at, from + at, bytes - at);
 }
 
 }  // namespace bitlane

@@ -7,24 +7,24 @@
 
 namespace bitlane {
 
-// AVX2 permutes bytes only within 16.
-constexpr int WINDOW = VECTOR_BYTES == 64 ? 64 : 16;
-using Window = Vector<i8, WINDOW>;
+using Window = Vector<i8>;
 
 struct Tap {
   const u8* from;
   i64 plane_stride, advance;
-  i64 ends_vector;   // the taps of one vector follow each other
-  i8 picks[WINDOW];  // which byte of the window each byte of the vector is, or -1 for those of other taps
+  i64 ends_vector;         // the taps of one vector follow each other
+  i8 picks[VECTOR_BYTES];  // which byte of its lane of the window each byte of the vector is, or -1 for those of other
+                           // taps
 };
 
-// The portable target has no permute. Its plan chooses windows whose bytes already lie in place.
+// A byte can move within a lane: the whole vector with AVX-512, 16 bytes with AVX2, and not at all on the portable
+// target. The plan chooses its windows to suit.
 BL_INLINE Window place(Window vector, Window window, Window picks) {
 #if defined(BL_AVX512)
   const __mmask64 picked = _mm512_cmpge_epi8_mask(__m512i(picks), __m512i{});
   return Window(_mm512_mask_permutexvar_epi8(__m512i(vector), picked, __m512i(picks), __m512i(window)));
 #elif defined(BL_AVX2)
-  return vector | Window(_mm_shuffle_epi8(__m128i(window), __m128i(picks)));
+  return vector | Window(_mm256_shuffle_epi8(__m256i(window), __m256i(picks)));
 #else
   return vector | (window & (picks >= 0));
 #endif
@@ -34,12 +34,13 @@ BL_INLINE Window place(Window vector, Window window, Window picks) {
 template <int PERIODS>
 BL_INLINE void weave(u8* to, i64 period_bytes, List<Tap> taps, i64 plane, i64 period) {
   to += period * period_bytes;
-  for (const Tap* tap = taps.begin(); tap != taps.end(); to += WINDOW) {
+  for (const Tap* tap = taps.begin(); tap != taps.end(); to += VECTOR_BYTES) {
     Window vectors[PERIODS] = {};
     do {
       const Window picks = load_as<Window>(tap->picks);
       const u8* from = tap->from + plane * tap->plane_stride + period * tap->advance;
-      for (int i = 0; i < PERIODS; ++i) vectors[i] = place(vectors[i], load_as<Window>(from + i * tap->advance), picks);
+      for (int i = 0; i < PERIODS; ++i, from += tap->advance)
+        vectors[i] = place(vectors[i], load_as<Window>(from), picks);
     } while (!tap++->ends_vector);
     for (int i = 0; i < PERIODS; ++i) store_as(to + i * period_bytes, vectors[i]);
   }

@@ -12,6 +12,8 @@ namespace bitlane {
 
 // Shuffles that stay within 16-byte lanes are the cheap ones, so a vector holds several small squares side by side.
 constexpr int SQUARE_BYTES = 16, SQUARES = VECTOR_BYTES / SQUARE_BYTES;
+// In rows. Those of a tile are too short for the processor to see them coming.
+constexpr int READ_AHEAD = 16, WRITE_AHEAD = 4;
 using Bytes = Vector<u8>;
 
 // In each lane, the words of one half of `a` and `b`, in turn.
@@ -62,7 +64,7 @@ struct Side {
 
 // Axes 0 and 1 of `tiles` count the tiles along x and y.
 template <int WORD>
-void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, i64 rows_ahead, bool streams) {
+void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool streams) {
   constexpr i64 STEP_X = SQUARE_BYTES / WORD, STEP_Y = VECTOR_BYTES / WORD;
   u8* const scratch = static_cast<u8*>(task.scratch);
   const i64 stride = x.axis.from_stride;
@@ -76,15 +78,17 @@ void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, i64 rows_
         const i64 at_y = lesser(next_y, height - STEP_Y);
         const u8* from = tile.from + at_x * stride + at_y * WORD;
         if (next_y * WORD % LINE == 0)
-          for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(from + (rows_ahead + row) * stride, 0, 2);
+          for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(from + (READ_AHEAD + row) * stride, 0, 2);
         transpose_squares<WORD>(scratch + at_y * pitch + at_x * WORD, pitch, from, stride);
       }
     }
     for (i64 row = 0; row < height; ++row) {
       u8* to = tile.to + row * y.axis.to_stride;
-      __builtin_prefetch(to + 4 * y.axis.to_stride, 1);
-      __builtin_prefetch(to + 4 * y.axis.to_stride + width * WORD - 1, 1);
-      copy_run(to, scratch + row * pitch, width * WORD, streams);
+      // The lines at a row's two ends are only partly written, and so must be read.
+      __builtin_prefetch(to + WRITE_AHEAD * y.axis.to_stride, 1);
+      __builtin_prefetch(to + WRITE_AHEAD * y.axis.to_stride + width * WORD - 1, 1);
+      const u8* from = scratch + row * pitch;
+      streams ? copy_streaming(to, from, width * WORD) : copy_cached(to, from, width * WORD);
     }
   }
   if (streams) finish_streaming();
