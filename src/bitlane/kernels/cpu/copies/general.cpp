@@ -5,34 +5,41 @@
 
 namespace bitlane {
 
-// LANES dense elements.
+constexpr int LONG_STRETCH = 16, UNROLLED = 4;
+
 template <class To, class From>
-BL_INLINE void convert_vector(u8* to, const u8* from) {
-  Floats values;
-  if constexpr (is_same<From, i32>) {
-    values = __builtin_convertvector(load_as<Ints>(from), Floats);
-  } else {
-    values = load(reinterpret_cast<const From*>(from));
+BL_INLINE void copy_each(u8* __restrict to, const u8* __restrict from, i64 count, i64 to_stride, i64 from_stride) {
+  for (i64 i = 0; i < count; ++i) store_as(to + i * to_stride, convert<To>(load_as<From>(from + i * from_stride)));
+}
+
+// With constant strides, the compiler makes vector loops of the common long stretches.
+template <class To, class From>
+BL_INLINE void copy_long_stretch(u8* to, const u8* from, i64 count, i64 to_stride, i64 from_stride) {
+  constexpr i64 TO = sizeof(To), FROM = sizeof(From);
+  if constexpr (is_same<To, From>) {
+    if (to_stride == TO && from_stride == 0) return copy_each<To, From>(to, from, count, TO, 0);
+    if (to_stride == TO && from_stride == -FROM) return copy_each<To, From>(to, from, count, TO, -FROM);
+  } else if (to_stride == TO && from_stride == FROM) {
+    // It does not know the vector conversions of float16, though.
+    if constexpr ((is_same<To, f16> && is_same<From, f32>) || (is_same<To, f32> && is_same<From, f16>))
+      for (; count >= LANES; count -= LANES, to += LANES * TO, from += LANES * FROM)
+        store(reinterpret_cast<To*>(to), load(reinterpret_cast<const From*>(from)));
+    return copy_each<To, From>(to, from, count, TO, FROM);
   }
-  if constexpr (is_same<To, i32>) {
-    store_as(to, __builtin_convertvector(abs(values) < 0x1p31f ? values : splat(-0x1p31f), Ints));
-  } else {
-    store(reinterpret_cast<To*>(to), values);
-  }
+  for (; count >= UNROLLED; count -= UNROLLED, to += UNROLLED * to_stride, from += UNROLLED * from_stride)
+    copy_each<To, From>(to, from, UNROLLED, to_stride, from_stride);
+  copy_each<To, From>(to, from, count, to_stride, from_stride);
+}
+
+template <class To, class From>
+BL_INLINE void copy_stretch(u8* to, const u8* from, i64 count, i64 to_stride, i64 from_stride) {
+  if (count >= LONG_STRETCH) return copy_long_stretch<To, From>(to, from, count, to_stride, from_stride);
+  copy_each<To, From>(to, from, count, to_stride, from_stride);
 }
 
 template <class To, class From = To>
 void general_copy(Task task, List<Move> moves) {
-  for (const Move& move : moves) {
-    const i64 to_stride = move.axes[0].to_stride, from_stride = move.axes[0].from_stride;
-    for_each_stretch(task, move, [=](u8* to, const u8* from, i64 count) {
-      if constexpr (!is_same<To, From>)
-        if (to_stride == sizeof(To) && from_stride == sizeof(From))
-          for (; count >= LANES; count -= LANES, to += LANES * sizeof(To), from += LANES * sizeof(From))
-            convert_vector<To, From>(to, from);
-      for (; count; --count, to += to_stride, from += from_stride) store_as(to, convert<To>(load_as<From>(from)));
-    });
-  }
+  copy_shares<copy_stretch<To, From> >(task, moves);
 }
 
 }  // namespace bitlane

@@ -34,20 +34,28 @@ BL_INLINE Place locate(const Move& move, i64 at) {
   return place;
 }
 
-// Calls `visit(to, from, count)` for each stretch of the innermost axis in this task's share of a move.
-template <class Visit>
-BL_INLINE void for_each_stretch(const Task& task, const Move& move, Visit visit) {
-  const Axis inner = move.axes[0], outer = move.axes[1];
-  for (i64 at = task.begin(move.count), end = task.end(move.count); at < end;) {
-    auto [to, from, index] = locate(move, at);
-    // Divisions are paid once a plane; within it, addresses advance by adds.
-    const i64 stop = lesser(end, at + (outer.size - index[1]) * inner.size - index[0]);
-    for (i64 skipped = index[0]; at < stop; skipped = 0) {
-      const i64 count = lesser(inner.size - skipped, stop - at);
-      visit(to, from, count);
-      at += count;
-      to += outer.to_stride - skipped * inner.to_stride;
-      from += outer.from_stride - skipped * inner.from_stride;
+// Copies `count` points along an axis.
+using Stretch = void(u8* to, const u8* from, i64 count, i64 to_stride, i64 from_stride);
+
+// Kept out of line, so that its loops have the registers to themselves.
+template <Stretch COPY>
+[[gnu::noinline]] void copy_plane(u8* to, const u8* from, const Axis inner, const Axis outer) {
+  for (i64 row = 0; row < outer.size; ++row, to += outer.to_stride, from += outer.from_stride)
+    COPY(to, from, inner.size, inner.to_stride, inner.from_stride);
+}
+
+// This task's share of every move: whole rows as far as their plane goes, and parts of rows at the two ends.
+template <Stretch COPY>
+BL_INLINE void copy_shares(const Task& task, List<Move> moves) {
+  for (const Move& move : moves) {
+    for (i64 at = task.begin(move.count), end = task.end(move.count); at < end;) {
+      const Place place = locate(move, at);
+      Axis inner = move.axes[0], outer = move.axes[1];
+      const bool is_whole = !place.index[0] && end - at >= inner.size;
+      outer.size = is_whole ? lesser(outer.size - place.index[1], (end - at) / inner.size) : 1;
+      inner.size = lesser(inner.size - place.index[0], end - at);
+      copy_plane<COPY>(place.to, place.from, inner, outer);
+      at += inner.size * outer.size;
     }
   }
 }

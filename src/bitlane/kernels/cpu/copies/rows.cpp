@@ -5,15 +5,13 @@
 
 namespace bitlane {
 
+BL_INLINE void cached(u8* to, const u8* from, i64 bytes, i64, i64) { copy_cached(to, from, bytes); }
+BL_INLINE void streaming(u8* to, const u8* from, i64 bytes, i64, i64) { copy_streaming(to, from, bytes); }
+
 void row_copy(Task task, List<Move> moves, bool streams) {
-  for (const Move& move : moves) {
-    if (streams) {
-      for_each_stretch(task, move, [](auto... run) { copy_streaming(run...); });
-    } else {
-      for_each_stretch(task, move, [](auto... run) { copy_cached(run...); });
-    }
-  }
-  if (streams) finish_streaming();
+  if (!streams) return copy_shares<cached>(task, moves);
+  copy_shares<streaming>(task, moves);
+  finish_streaming();
 }
 
 }  // namespace bitlane
