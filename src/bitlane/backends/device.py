@@ -106,6 +106,10 @@ class Device(ABC):
         blocks = np.ascontiguousarray(blocks)
         return self.pack(kind, blocks) if isinstance(kind, BlockFormat) else self.upload(blocks.view(kind))
 
+    def read_weight(self, weight: Operand) -> Array:
+        """The bytes that `load_weight` was given."""
+        return self.unpack(weight) if isinstance(weight, Packed) else self.download(weight).view(U8)
+
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
         """A table that plans share, uploaded at its first use."""
         if key not in self._constants:

@@ -45,7 +45,7 @@ def mul_mat(w: Any, x: ArrayT, *, experts: Any = None) -> ArrayT:
     With `experts`, integers (..., used), w is (experts, rows, k) and the result (..., used, rows). x is then
     (..., k), or (..., used, k) to give each of a token's experts an input of its own.
     """
-    op, arrays = (_mul_mat, (x,)) if experts is None else (_mul_mat_indexed, (x, experts))
+    op, arrays = (trace_mul_mat, (x,)) if experts is None else (_mul_mat_indexed, (x, experts))
     if experts is not None:
         _check_experts(experts, getattr(w, "shape", ()))
     if isinstance(w, QTensor):
@@ -61,7 +61,7 @@ def _copy(_: None, out: Tensor | None, source: Tensor) -> Tensor:
     return ops.copy(source, out or Tensor.empty(source.shape, source.dtype))
 
 
-def _mul_mat(_: None, out: None, x: Tensor, weight: ops.Operand) -> Tensor:
+def trace_mul_mat(_: None, out: None, x: Tensor, weight: ops.Operand) -> Tensor:
     return ops.mul_mat(weight, x)
 
 

@@ -78,9 +78,7 @@ class QTensor:
         """The GGUF blocks, as a new NumPy array."""
         if (blocks := self._blocks) is not None:
             return blocks.copy()
-        weight = self._weight
-        stored = self._device.unpack(weight) if isinstance(weight, Packed) else self._device.download(weight)
-        return stored.view(U8).reshape(self._blocks_shape)
+        return self._device.read_weight(self._weight).reshape(self._blocks_shape)
 
     def dequantize(self) -> Array:
         """The weights, as a new NumPy array of float32."""

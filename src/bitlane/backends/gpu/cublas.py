@@ -18,11 +18,12 @@ WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 
 
 class Cublas:
-    """A handle for one stream, whose calls share a workspace."""
+    """A handle. One with a workspace stays on its first stream; without one, cuBLAS finds its own for each."""
 
     def __init__(self, stream: int, workspace: Buffer | None) -> None:
         self._library = ctypes.CDLL(load_nvidia_dynamic_lib("cublas").abs_path)
         self._handle, self._workspace, self._lock = c_void_p(), workspace, threading.Lock()
+        self._stream = stream
         self._call("Create_v2", byref(self._handle))
         self._call("SetStream_v2", self._handle, c_void_p(stream))
         self._call("SetMathMode", self._handle, NO_REDUCED_PRECISION_REDUCTION)
@@ -33,7 +34,7 @@ class Cublas:
         if status := getattr(self._library, f"cublas{function}")(*arguments):
             raise BitlaneError(f"cublas{function} failed with status {status}; check that the GPU has free memory")
 
-    def run(self, step: Gemm, out: int, weight: int, x: int) -> None:
+    def run(self, step: Gemm, stream: int, out: int, weight: int, x: int) -> None:
         """BLAS matrices are column-major, so it is asked for out.T = weight @ x.T."""
 
         def matrix(address: int, tensor: Tensor) -> tuple[c_void_p, int, int]:
@@ -41,6 +42,9 @@ class Cublas:
 
         (rows, k), tokens = step.weight.shape, step.x.shape[0]
         with self._lock:
+            if stream != self._stream:
+                self._call("SetStream_v2", self._handle, c_void_p(stream))
+                self._stream = stream
             self._call(
                 "GemmEx",
                 *(self._handle, TRANSPOSED, AS_IS, rows, tokens, k),

@@ -69,7 +69,7 @@ class Cuda(GpuBackend):
             # Graphs are recorded on a stream of their own, so that other threads' work is not caught in them.
             self._recording_stream = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
         self._recording = threading.Lock()
-        self._blas: dict[int, Cublas] = {}
+        self._blas: dict[int | None, Cublas] = {}
         self.loaded = LoadedKernels(Nvrtc(arch, self.target.arch), self._load)
 
     def __enter__(self) -> None:
@@ -126,11 +126,11 @@ class Cuda(GpuBackend):
             check(cu.cuStreamSynchronize(self.stream))
 
     def blas(self, stream: int) -> Cublas:
-        if stream not in self._blas:
-            # Nothing may be allocated while a caller records a graph; cuBLAS then finds its own workspace.
-            ours = stream in (self.stream, self._recording_stream)
-            self._blas[stream] = Cublas(stream, self.allocate(WORKSPACE_BYTES, Role.PORT) if ours else None)
-        return self._blas[stream]
+        """Callers' streams share a handle, as none can be made while a caller records a graph on a new stream."""
+        ours = stream if stream in (self.stream, self._recording_stream) else None
+        if ours not in self._blas:
+            self._blas[ours] = Cublas(stream, self.allocate(WORKSPACE_BYTES, Role.PORT) if ours else None)
+        return self._blas[ours]
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         self.compile(steps)
@@ -243,7 +243,7 @@ class _Launches:
                 words[word] = offset + addresses[slot]
             for config, function, arguments in self._calls:
                 if config is None:
-                    device.blas(stream).run(function, *(words[word] for word in arguments))
+                    device.blas(stream).run(function, stream, *(words[word] for word in arguments))
                 elif (returned := cu.cuLaunchKernelEx(config, function, arguments, 0))[0]:
                     check(returned)
         return None

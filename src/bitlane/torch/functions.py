@@ -1,0 +1,31 @@
+"""`bitlane.mul_mat` and `bitlane.concat`, where autograd and torch.compile can see them."""
+
+from collections.abc import Sequence
+
+import torch
+
+from bitlane import eager
+from bitlane.eager import QTensor
+from bitlane.torch import memory, ops
+
+
+@torch.compiler.assume_constant_result
+def _attach_tensor(w: QTensor) -> None:
+    """The compiler runs this in place of tracing it, and then finds the tensor as it would any attribute."""
+    if not hasattr(w, "_tensor"):
+        vars(w)["_tensor"] = memory.borrow(w)
+
+
+def mul_mat(w: QTensor | torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """x @ w.T, in x's type. `w` is a QTensor or a float tensor (rows, k), and x is (..., k)."""
+    if not isinstance(w, QTensor):
+        return ops.mul_mat(w, x)
+    if not ops.is_observed(x):
+        return eager.mul_mat(w, x)
+    _attach_tensor(w)
+    return ops.mul_mat(w._tensor, x, w.type, w.shape)  # type: ignore[attr-defined]
+
+
+def concat(tensors: Sequence[torch.Tensor], *, axis: int = 0) -> torch.Tensor:
+    """Join tensors of one type, with any strides, along an axis."""
+    return ops.concat(tensors, axis) if any(map(ops.is_observed, tensors)) else eager.concat(tensors, axis=axis)

@@ -1,0 +1,118 @@
+"""The custom ops, `torch.ops.bitlane`. Packed weights reach them as their bytes, their GGUF type and their shape."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.library import custom_op
+
+from bitlane import eager, ops
+from bitlane.eager.call import call
+from bitlane.eager.functions import trace_mul_mat
+from bitlane.errors import BitlaneError
+from bitlane.ops.concat import joined_shape
+from bitlane.quants import Packed
+from bitlane.tensor import I32, Tensor
+from bitlane.torch.memory import argument
+
+
+@custom_op("bitlane::mul_mat", mutates_args=())
+def mul_mat(w: torch.Tensor, x: torch.Tensor, type: str = "", shape: Sequence[int] | None = None) -> torch.Tensor:
+    """x @ w.T. Without a type and a shape, w is a float matrix."""
+    if shape is None:
+        return eager.mul_mat(w.detach(), x.detach())
+    return call(trace_mul_mat, None, (x.detach(),), None, argument(w, type, tuple(shape)))  # type: ignore[no-any-return]
+
+
+@mul_mat.register_fake
+def _(w: torch.Tensor, x: torch.Tensor, type: str = "", shape: Sequence[int] | None = None) -> torch.Tensor:
+    if w.device != x.device:
+        raise BitlaneError(f"the weights are on {w.device} and x on {x.device}; load the weights, or move either")
+    return x.new_empty((*x.shape[:-1], (shape or w.shape)[0]))
+
+
+def _keep_operands(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    w, x, ctx.type, ctx.shape = inputs
+    ctx.save_for_backward(w, x if w.requires_grad else None)
+
+
+def _mul_mat_gradients(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    """Blocks run along k, and the gradient sums over rows, so this one matrix is decoded for the time being."""
+    w, x = ctx.saved_tensors
+    dense = w.to(grad.dtype) if ctx.shape is None else dequantize(w, ctx.type, ctx.shape, grad.dtype)
+    grad_w = None if x is None else torch.einsum("...r,...k->rk", grad, x)
+    return grad_w, grad @ dense, None, None
+
+
+mul_mat.register_autograd(_mul_mat_gradients, setup_context=_keep_operands)
+
+
+@custom_op("bitlane::concat", mutates_args=())
+def concat(tensors: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
+    return eager.concat([tensor.detach() for tensor in tensors], axis=axis)
+
+
+@concat.register_fake
+def _(tensors: Sequence[torch.Tensor], axis: int = 0) -> torch.Tensor:
+    return tensors[0].new_empty(joined_shape([tuple(tensor.shape) for tensor in tensors], axis))
+
+
+def _keep_sizes(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    tensors, ctx.axis = inputs
+    ctx.sizes = [tensor.shape[ctx.axis] for tensor in tensors]
+
+
+concat.register_autograd(lambda ctx, grad: (list(grad.split(ctx.sizes, ctx.axis)), None), setup_context=_keep_sizes)
+
+
+@custom_op("bitlane::dequantize", mutates_args=())
+def dequantize(w: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    out = w.new_empty(shape, dtype=dtype)
+    return call(_trace_dequantize, None, (w,), out, argument(w, type, tuple(shape)))  # type: ignore[no-any-return]
+
+
+@dequantize.register_fake
+def _(w: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return w.new_empty(shape, dtype=dtype)
+
+
+def _trace_dequantize(_: None, out: Tensor, stored: Tensor, weight: ops.Operand) -> Tensor:
+    return ops.dequantize(weight, out) if isinstance(weight, Packed) else ops.copy(weight, out)
+
+
+@custom_op("bitlane::get_rows", mutates_args=())
+def get_rows(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Ids are checked only on the CPU: reading them from a GPU would make it wait. There a bad id gives NaN."""
+    rows, k = shape
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise BitlaneError(f"the ids are {ids.dtype}; give int32 or int64")
+    if ids.is_cpu and (bad := ids[(ids < 0) | (ids >= rows)]).numel():
+        raise BitlaneError(f"there is no row {int(bad[0])}; give ids from 0 to {rows - 1}")
+    out = w.new_empty((*ids.shape, k), dtype=dtype)
+    return call(_trace_get_rows, None, (ids.reshape(-1),), out, argument(w, type, (rows, k)))  # type: ignore[no-any-return]
+
+
+@get_rows.register_fake
+def _(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return w.new_empty((*ids.shape, shape[1]), dtype=dtype)
+
+
+def _trace_get_rows(_: None, out: Tensor, ids: Tensor, table: ops.Operand) -> Tensor:
+    if ids.size:  # a 64-bit id lies in its first, low word
+        ops.get_rows(table, replace(ids, dtype=I32), out.reshape(ids.size, -1))
+    return out
+
+
+def is_observed(x: torch.Tensor) -> bool:
+    """Whether autograd, a compiler or a tracer has to see what is done to x.
+
+    If none does, the op is bypassed: its dispatch alone takes longer than a small product.
+    """
+    return (
+        torch.compiler.is_compiling()
+        or type(x) is not torch.Tensor
+        or (x.requires_grad and torch.is_grad_enabled())
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )

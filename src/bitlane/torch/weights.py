@@ -1,0 +1,105 @@
+"""A packed matrix as a module holds it."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quant_shape_from_byte_shape
+
+from bitlane.eager.call import call
+from bitlane.eager.functions import trace_mul_mat
+from bitlane.errors import BitlaneError
+from bitlane.quants import FLOAT_TYPES, FORMATS
+from bitlane.tensor import Array, Shape
+from bitlane.torch import memory, ops
+
+# The keys of a stored matrix. State dicts and pickles hold them, so they must not change.
+BLOCKS, TYPE, COLUMNS, LIKE = "weight", "weight_type", "weight_columns", "like"
+TYPE_NAMES = {GGMLQuantizationType[name].value: name for name in (*FLOAT_TYPES, *FORMATS)}
+
+
+class PackedWeights:
+    """Like a Parameter, it changes in place, so that tied modules stay tied.
+
+    It is not registered as one, as each device has its own layout, and whatever moved the bytes alone would spoil them.
+    """
+
+    def __init__(self, blocks: Array, type: str, like: torch.Tensor, columns: torch.Tensor | None = None) -> None:
+        """`like` gives the device, and the type to decode to. Stored column i is the matrix's `columns[i]`."""
+        self.type, self.dtype = type, like.dtype
+        self.shape: Shape = quant_shape_from_byte_shape(blocks.shape, GGMLQuantizationType[type])
+        self.data = memory.pack(blocks, type, like.device)
+        self.columns = None if columns is None else columns.to(like.device)
+
+    def multiply(self, x: torch.Tensor) -> torch.Tensor:
+        if self.columns is not None and x.shape[-1:] == self.shape[1:]:  # the op refuses any other width
+            x = x.index_select(-1, self.columns)
+        if ops.is_observed(x) or self.data.is_meta:
+            return ops.mul_mat(self.data, x, self.type, self.shape)
+        return call(trace_mul_mat, None, (x,), None, memory.argument(self.data, self.type, self.shape))  # type: ignore[no-any-return]
+
+    def rows(self, ids: torch.Tensor) -> torch.Tensor:
+        return ops.get_rows(self.data, ids, self.type, self.shape, self.dtype)
+
+    def decoded(self) -> torch.Tensor:
+        matrix = ops.dequantize(self.data, self.type, self.shape, self.dtype)
+        return matrix if self.columns is None else matrix[:, self.columns.argsort()]
+
+    def convert(self, conversion: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Take the device and the type that `Module.to` or its kin would give a parameter."""
+        like = conversion(self.data.new_empty(1, dtype=self.dtype))
+        if like.device != self.data.device:
+            if like.is_meta:
+                self.data = self.data.to(like.device)
+            else:
+                self.data = memory.pack(self._blocks().numpy(), self.type, like.device)
+            self.columns = None if self.columns is None else conversion(self.columns)
+        self.dtype = like.dtype
+
+    def state(self) -> dict[str, torch.Tensor]:
+        """GGUF's blocks and its number for their type, on the CPU."""
+        state = {BLOCKS: self._blocks(), TYPE: torch.tensor(GGMLQuantizationType[self.type].value, device="cpu")}
+        return state if self.columns is None else state | {COLUMNS: self.columns}
+
+    def load(self, state: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        """Take another matrix of this shape, of any type."""
+        blocks, type = state[BLOCKS], TYPE_NAMES.get(int(state[TYPE])) if TYPE in state else self.type
+        if type is None:
+            raise BitlaneError(f"the weight type {int(state[TYPE])} is unknown; load another quantization")
+        if (blocks.dtype, blocks.shape) != (torch.uint8, expected := self._blocks_shape(type)):
+            raise BitlaneError(f"got {blocks.dtype} {tuple(blocks.shape)}; give {type} blocks as uint8 {expected}")
+        if device.type == "meta":
+            return
+        data = memory.pack(blocks.cpu().numpy(), type, device)
+        # Where it can, the memory stays, as a CUDA graph may hold its address.
+        self.data = self.data.copy_(data) if (self.data.device, self.type) == (device, type) else data
+        self.type, self.columns = type, state[COLUMNS].to(device) if COLUMNS in state else None
+
+    def _blocks(self) -> torch.Tensor:
+        if self.data.is_meta:
+            return torch.zeros(self._blocks_shape(self.type), dtype=torch.uint8, device="cpu")
+        return torch.from_numpy(memory.unpack(self.data, self.type, self.shape))
+
+    def _blocks_shape(self, type: str) -> Shape:
+        (rows, k), (block_weights, block_bytes) = self.shape, GGML_QUANT_SIZES[GGMLQuantizationType[type]]
+        return rows, k // block_weights * block_bytes
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(copy.deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a plain dict, which names nothing private. `torch.load` maps its empty tensor to the right device."""
+        return dict, (self.state() | {LIKE: self.data.new_empty(0, dtype=self.dtype)},)
+
+    @classmethod
+    def unpickled(cls, stored: dict[str, Any]) -> Self:
+        """Tied modules get the same dict, so the first leaves its result there for the others."""
+        if BLOCKS in stored:
+            like, type = stored[LIKE], TYPE_NAMES[int(stored[TYPE])]
+            stored["result"] = cls(stored.pop(BLOCKS).cpu().numpy(), type, like, stored.get(COLUMNS))
+        return stored["result"]  # type: ignore[no-any-return]
