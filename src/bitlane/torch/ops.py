@@ -22,7 +22,7 @@ def mul_mat(w: torch.Tensor, x: torch.Tensor, type: str = "", shape: Sequence[in
     """x @ w.T. Without a type and a shape, w is a float matrix."""
     if shape is None:
         return eager.mul_mat(w.detach(), x.detach())
-    return call(trace_mul_mat, None, (x.detach(),), None, argument(w, type, tuple(shape)))  # type: ignore[no-any-return]
+    return call(trace_mul_mat, None, (x.detach(),), None, argument(w, type, tuple(shape)))
 
 
 @mul_mat.register_fake
@@ -69,7 +69,7 @@ concat.register_autograd(lambda ctx, grad: (list(grad.split(ctx.sizes, ctx.axis)
 @custom_op("bitlane::dequantize", mutates_args=())
 def dequantize(w: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     out = w.new_empty(shape, dtype=dtype)
-    return call(_trace_dequantize, None, (w,), out, argument(w, type, tuple(shape)))  # type: ignore[no-any-return]
+    return call(_trace_dequantize, None, (w,), out, argument(w, type, tuple(shape)))
 
 
 @dequantize.register_fake
@@ -90,7 +90,7 @@ def get_rows(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int]
     if ids.is_cpu and (bad := ids[(ids < 0) | (ids >= rows)]).numel():
         raise BitlaneError(f"there is no row {int(bad[0])}; give ids from 0 to {rows - 1}")
     out = w.new_empty((*ids.shape, k), dtype=dtype)
-    return call(_trace_get_rows, None, (ids.reshape(-1),), out, argument(w, type, (rows, k)))  # type: ignore[no-any-return]
+    return call(_trace_get_rows, None, (ids.reshape(-1),), out, argument(w, type, (rows, k)))
 
 
 @get_rows.register_fake

@@ -17,7 +17,7 @@ class StandIn(torch.Tensor):
     """A float matrix with no memory. Its shape, type and device cost nothing, and any op on it decodes it."""
 
     packed: PackedWeights
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, packed: PackedWeights) -> StandIn:
         tensor = torch.Tensor._make_wrapper_subclass(cls, packed.shape, dtype=packed.dtype, device=packed.data.device)
@@ -33,7 +33,7 @@ class StandIn(torch.Tensor):
         raise BitlaneError(READ_ONLY)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.aten.detach.default:
             return cls(args[0].packed)

@@ -39,7 +39,7 @@ class PackedWeights:
             x = x.index_select(-1, self.columns)
         if ops.is_observed(x) or self.data.is_meta:
             return ops.mul_mat(self.data, x, self.type, self.shape)
-        return call(trace_mul_mat, None, (x,), None, memory.argument(self.data, self.type, self.shape))  # type: ignore[no-any-return]
+        return call(trace_mul_mat, None, (x,), None, memory.argument(self.data, self.type, self.shape))
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
         return ops.get_rows(self.data, ids, self.type, self.shape, self.dtype)
@@ -102,4 +102,4 @@ class PackedWeights:
         if BLOCKS in stored:
             like, type = stored[LIKE], TYPE_NAMES[int(stored[TYPE])]
             stored["result"] = cls(stored.pop(BLOCKS).cpu().numpy(), type, like, stored.get(COLUMNS))
-        return stored["result"]  # type: ignore[no-any-return]
+        return stored["result"]
