@@ -117,7 +117,7 @@ def test_faults_of_the_hub(hub):
     hub.listing_fault = None
     assert "cannot download m.f16.gguf" in refusal("owner/repo:F16")
     hub.listing_fault = errors.RepositoryNotFoundError("404", response=Mock(headers={}))
-    assert "neither a local path nor a repository" in refusal("owner/repo")
+    assert "neither a file nor a repository" in refusal("owner/repo")
 
 
 def test_local_paths_never_reach_the_hub(hub, tmp_path):

@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import psutil
 
 from bitlane._executor import address_of
+from bitlane.backends import host
 from bitlane.backends.kernel import Kernel
 from bitlane.backends.steps import Executable, Locate, Location, Step, seconds_of
 from bitlane.errors import OutOfMemory
@@ -57,7 +57,7 @@ class Device(ABC):
         """Spare later links the compiler."""
 
     def free_memory(self) -> int:
-        return int(psutil.virtual_memory().available)
+        return host.free_memory()
 
     def allocate(self, nbytes: int, role: Role) -> Buffer:
         """Zeroed memory, which is freed with its buffer."""

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from bitlane._executor import instruction_sets
 from bitlane.backends.cpu.backend import CpuBackend
-from bitlane.backends.cpu.threads import default_threads
 from bitlane.backends.device import Device
 from bitlane.backends.gpu import sim
 from bitlane.backends.gpu.device import named_target
 from bitlane.backends.hexagon.device import Hexagon
+from bitlane.backends.host import default_threads
 from bitlane.backends.reference import Reference
 from bitlane.errors import BitlaneError
 

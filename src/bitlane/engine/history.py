@@ -1,5 +1,6 @@
 """The tokens that a model has read, and getting from them to another prompt with the least work."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from bitlane.engine import buckets
 from bitlane.engine.runner import Runner
 from bitlane.engine.snapshots import SPACING, SPAN
+from bitlane.errors import OutOfMemory
 from bitlane.progress import track
-from bitlane.tensor import Array
+from bitlane.tensor import F32, Array
 
 
 class History:
@@ -22,7 +24,10 @@ class History:
 
     def logits(self, tokens: Sequence[int]) -> Array:
         """Of every token, from a fresh state."""
-        logits = np.empty((len(tokens), self._runner.decoder.vocabulary), np.float32)
+        shape, host = (len(tokens), self._runner.decoder.vocabulary), self._runner.budget.host
+        if (needed := math.prod(shape) * F32.itemsize) > (free := host.free_memory()):
+            raise OutOfMemory(host.name, needed, free, "ask for the logits of fewer tokens")
+        logits = np.empty(shape, F32)
         self._rewind(0)
         for start, end in self._batches(list(buckets.cut(len(tokens), self._runner.all_logits_batch)), all_logits=True):
             self._read(tokens[start:end], all_logits=True)

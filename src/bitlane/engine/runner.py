@@ -12,7 +12,7 @@ from bitlane.backends import Device, open_device
 from bitlane.engine import buckets
 from bitlane.engine.budget import Budget, fit, remedy
 from bitlane.engine.loading import allocate_states, load_weights
-from bitlane.engine.settings import MAX_CONTEXT, Settings
+from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
 from bitlane.engine.snapshots import Snapshots
 from bitlane.errors import OutOfMemory
 from bitlane.files.gguf_file import GgufFile, require_model
@@ -35,7 +35,8 @@ class Runner:
         self.file, self.settings = file, settings
         self.device = open_device(settings.device, settings.threads)
         self.budget = fit(self._wanted(), settings)
-        self.context = self.budget.context
+        self.context = int(self.budget.context)
+        require_count("context", self.context, 1, MAX_CONTEXT)  # after the fit, which names the bytes needed
         self.micro_batch = min(self.budget.micro_batch, self.context)
         parameters = Parameters(file, round_up(self.context, CACHE_TILE))
         self.decoder, self.needs = models.build(parameters), parameters.needs

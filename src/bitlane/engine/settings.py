@@ -25,7 +25,7 @@ class Settings:
     disabled: Collection[str] = ()
 
     def __post_init__(self) -> None:
-        require_count("context", self.context, 1, MAX_CONTEXT)
+        require_count("context", self.context, 1)
         require_count("gpu_layers", self.gpu_layers, 0)
         require_count("n_cpu_moe", self.n_cpu_moe, 0)
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)

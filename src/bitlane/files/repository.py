@@ -55,14 +55,14 @@ def open_repository(id: str) -> Repository:
         info = model_info(id, timeout=LISTING_TIMEOUT_SECONDS)
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise BitlaneError(
-            f"{id} is neither a local path nor a repository on the Hugging Face hub; "
+            f"{id} is neither a file nor a repository on the Hugging Face hub; "
             "check the name or, if it is private, run `hf auth login`"
         ) from error
     except Exception as error:
         if cached := _cached_files(id):
             return Repository(id, sorted(cached), cached)
         raise BitlaneError(
-            f"{id} is not a local path, is not cached, and the Hugging Face hub cannot be reached "
+            f"{id} is not a file, is not cached, and the Hugging Face hub cannot be reached "
             f"({_summary(error)}); check the connection, or give the path of a file"
         ) from error
     return Repository(id, sorted(file.rfilename for file in info.siblings or ()))

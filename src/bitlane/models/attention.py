@@ -13,6 +13,8 @@ from bitlane.tensor import F32, Array, Tensor
 class SelfAttention:
     def __init__(self, p: Parameters, *, normed: bool, adjacent_pairs: bool = False, gated: bool = False) -> None:
         """`normed` heads of q and k have an RMS norm. A `gated` q projection gives each head a gate too."""
+        if p.has("attn_qkv.weight"):
+            raise p.unsupported(f"a fused {p.prefix}attn_qkv.weight for attention")
         self.heads = heads = p.count("attention.head_count")
         key_heads = p.count("attention.head_count_kv", heads)
         if heads % key_heads:
@@ -47,10 +49,13 @@ def rope_frequencies(p: Parameters, head_size: int) -> Array:
     """Radians a token, for each pair. With text alone, Qwen's sections of the pairs all turn by the position."""
     p.require("rope.scaling.type", "linear", "none")
     p.require("rope.scaling.attn_factor", 1)
+    p.require("rope.scaling.alpha", 0)
+    if (whole := replace(p, prefix="")).has("rope_factors_long.weight"):
+        raise p.unsupported("LongRoPE")
     pairs = p.count("rope.dimension_count", head_size, least=2, most=head_size) // 2
     frequencies = (p.real("rope.freq_base", 0) or 10_000) ** -(np.arange(pairs) / pairs)
     if p.setting("rope.scaling.type", "linear") == "linear":
         frequencies /= p.real("rope.scaling.factor", p.real("rope.scale_linear", 1)) or 1
-    if (whole := replace(p, prefix="")).has("rope_freqs.weight"):
+    if whole.has("rope_freqs.weight"):
         frequencies /= whole.values("rope_freqs.weight", pairs)
     return np.asarray(frequencies, F32)

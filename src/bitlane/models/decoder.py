@@ -19,6 +19,7 @@ NEUTRAL_SETTINGS = {
     "embedding_scale": (0, 1),
     "residual_scale": (0, 1),
     "logit_scale": (0, 1),
+    "pooling_type": (0,),
 }
 
 
@@ -34,8 +35,8 @@ class Decoder:
         depth = blocks - p.count("nextn_predict_layers", 0, least=0, most=blocks - 1)
 
         self.vocabulary = p.rows("token_embd.weight")
-        if (listed := len(p.file.metadata.get("tokenizer.ggml.tokens", ()))) > self.vocabulary:
-            raise p.unusable(f"the tensor token_embd.weight has {self.vocabulary} rows for {listed} tokens")
+        if isinstance(listed := p.file.metadata.get("tokenizer.ggml.tokens"), list) and len(listed) > self.vocabulary:
+            raise p.unusable(f"the tensor token_embd.weight has {self.vocabulary} rows for {len(listed)} tokens")
         self.embedding = p.matrix("token_embd.weight", self.vocabulary, p.width)
         self.layers = [layer(p.of_layer(index)) for index in range(depth)]
         last = replace(p, layer=depth - 1)

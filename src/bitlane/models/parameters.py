@@ -12,7 +12,7 @@ from typing import Any, Self
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import GgufFile, StoredTensor
 from bitlane.ops import Operand
-from bitlane.quants import BlockFormat, Packed, weight_type
+from bitlane.quants import FLOAT_TYPES, FORMATS, BlockFormat, Packed, weight_type
 from bitlane.tensor import F16, F32, Array, Buffer, DType, Role, Shape, Tensor
 
 
@@ -88,6 +88,8 @@ class Parameters:
         # Converters differ on axes of one.
         if (shape and [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]) or not stored.blocks.size:
             raise self.unusable(f"the tensor {stored.name} has shape {stored.shape}, not {shape or 'a matrix'}")
+        if stored.type not in FORMATS and stored.type not in FLOAT_TYPES:
+            raise self.unsupported(f"the type {stored.type} for {stored.name}")
         return stored
 
     def matrix(self, name: str, *shape: int) -> Operand:

@@ -11,8 +11,8 @@ from functools import cache
 from pathlib import Path
 from typing import Generic, TypeVar
 
-from bitlane.backends.cpu.threads import default_threads
 from bitlane.backends.gpu.device import Instance
+from bitlane.backends.host import default_threads
 from bitlane.backends.native import KERNEL_SOURCES
 from bitlane.cache import cache_folder, replacing
 from bitlane.progress import track

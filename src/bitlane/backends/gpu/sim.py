@@ -12,10 +12,10 @@ from pathlib import Path
 
 from bitlane._executor import instruction_sets
 from bitlane.backends import native
-from bitlane.backends.cpu.threads import default_threads
 from bitlane.backends.gpu.backend import GpuBackend
 from bitlane.backends.gpu.compiler import Compiler, LoadedKernels
 from bitlane.backends.gpu.device import Gemm, Instance, Launch, Target
+from bitlane.backends.host import default_threads
 from bitlane.backends.steps import Argument, Executable, Locate, Step
 from bitlane.errors import BitlaneError
 from bitlane.tensor import FLOATS
