@@ -1,10 +1,12 @@
 import json
 import math
+import re
 
 import numpy as np
 import pytest
 
 import bitlane as bl
+from bitlane.engine import Model
 from bitlane.files.hub import resolve_model
 
 
@@ -30,13 +32,33 @@ def test_a_chat_remembers_until_it_is_cleared(bitlane, smollm2):
     assert ["Zed" in reply for reply in replies[2:5]] == [True, False, False]
 
 
-def test_a_prompt_may_come_from_a_flag_a_file_or_a_pipe(bitlane, model, data, tmp_path):
-    (tmp_path / "prompt").write_text("Hello")
-    expected = "".join(bl.load(data / "qwen35.gguf", device="cpu").generate("Hello", max_tokens=9, seed=3, top_k=5))
-    for source in (["-p", "Hello"], ["-f", tmp_path / "prompt"], []):
-        assert (
-            bitlane("run", *model, *source, "-n", 9, "--seed", 3, "--top-k", 5, stdin=b"Hello").out == f"{expected}\n"
-        )
+@pytest.mark.parametrize("text", ["Hello\n你好", ""])
+def test_a_prompt_may_come_from_a_flag_a_file_or_a_pipe(bitlane, model, data, tmp_path, text):
+    (tmp_path / "prompt").write_bytes(saved := f"{text}\n".replace("\n", "\r\n").encode("utf-8-sig"))
+    expected = "".join(bl.load(data / "qwen35.gguf", device="cpu").generate(text, max_tokens=9, seed=3, top_k=5))
+    for source in (["-p", text], ["-f", tmp_path / "prompt"], []):
+        assert bitlane("run", *model, *source, "-n", 9, "--seed", 3, "--top-k", 5, stdin=saved).out == f"{expected}\n"
+
+
+def test_the_turns_of_a_chat_may_come_from_a_windows_file(bitlane, model):
+    def chat(turns):
+        return bitlane("run", *model, "-i", "-n", 9, "--seed", 3, stdin=turns)
+
+    assert chat("é\r\nb\r\n".encode("utf-8-sig")).out == chat("é\nb\n".encode()).out
+    assert "not valid Unicode" in chat(b"\xe9\n").err
+
+
+def test_model_output_is_never_markup(bitlane, model, monkeypatch):
+    monkeypatch.setattr(Model, "generate", lambda *args, **options: ["[red]a[/]\t:smile:\n", "\x1b[2J\r\x9b"])
+    assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\x1b[2J\r\x9b\n"
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\\x1b[2J\\x0d\\x9b\n"
+
+
+def test_a_full_context_is_no_failure(bitlane, model):
+    ran = bitlane("run", *model, "-p", "Hello", "-c", 8, "--temp", 0, "-t", -1, "-ngl", -1)
+    assert ran.status == 0
+    assert "context of 8 tokens is full; raise -c" in ran.err
 
 
 def test_bench_prints_what_llama_bench_does(bitlane, model):
@@ -91,6 +113,10 @@ def test_devices_lists_each_kind(bitlane):
         (["run", "-p", "Hello there", "-c", 2], "the context 2"),
         (["run", "-p", "Hello", "-m", __file__], "GGUF"),
         (["run", "-p", "Hello", "--device", "cuda:99"], "--device cpu|bitlane devices"),
+        (["run", "-p", "Hello", "-c", 10**12], "bytes are needed"),
+        (["run", "-i", "--temp", -1], "temperature is -1"),
+        (["run", "-sys", "Be brief"], "no chat template"),
+        (["run", "-sys", "Be brief", "-no-cnv"], "give one of them"),
         (["run", "-f", "missing.txt"], "missing.txt"),
         (["bench", "-p", "many"], "whole numbers"),
         (["perplexity", "-f", "-"], "0 tokens"),
@@ -99,5 +125,5 @@ def test_devices_lists_each_kind(bitlane):
 def test_a_failure_is_one_line(bitlane, model, arguments, cause):
     ran = bitlane(arguments[0], *model, *arguments[1:])
     assert ran.status == 1
-    assert any(part in ran.err.splitlines()[-1] for part in cause.split("|"))
-    assert ran.err.count("bitlane: ") == 1
+    (line,) = ran.err.splitlines()
+    assert re.match(f"bitlane: .*({cause})", line)

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 
 import typer
@@ -17,6 +18,8 @@ from bitlane.cli.profile import profile
 from bitlane.cli.run import run
 from bitlane.cli.test_ops import test_ops
 from bitlane.errors import BitlaneError
+
+INTERRUPTED = 130  # typer's status after Ctrl-C
 
 app = typer.Typer(
     help="Runs GGUF weights, still packed, at the speed of memory.",
@@ -35,8 +38,15 @@ def main() -> None:
     warnings.setFormatter(logging.Formatter("bitlane: %(message)s"))
     logging.getLogger("bitlane").addHandler(warnings)
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a model may say what the locale cannot
+        # A model may say what the locale cannot, and typer must meet a closed pipe before Python's exit does.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="bitlane")
     except (BitlaneError, OSError) as error:
         sys.exit(f"bitlane: {printable(str(error))}")
+    except MemoryError:
+        sys.exit("bitlane: out of memory; lower -c or -ub, or use a smaller model")
+    except SystemExit as exited:
+        if exited.code == INTERRUPTED:
+            os._exit(INTERRUPTED)  # without waiting for the threads that compile kernels or load weights
+        raise

@@ -46,13 +46,13 @@ class ModelOptions:
     disable: Disable = None
 
     def open(self, context: int | None) -> Runner:
-        """As in llama.cpp, -c 0 and -ngl -1 ask for the defaults."""
+        """As in llama.cpp, -c 0, -t -1 and -ngl -1 ask for the defaults."""
         if self.model is not None and self.repository is not None:
             raise BitlaneError("both -m and -hf name a model; give one of them")
         settings = Settings(
             device=self.device,
             strict=self.strict,
-            threads=self.threads,
+            threads=None if self.threads == -1 else self.threads,
             context=context or None,
             gpu_layers=None if self.gpu_layers == -1 else self.gpu_layers,
             n_cpu_moe=self.n_cpu_moe,

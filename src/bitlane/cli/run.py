@@ -1,5 +1,6 @@
 """bitlane run"""
 
+import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -12,7 +13,7 @@ from bitlane.cli.output import printable
 from bitlane.engine import Model
 from bitlane.errors import BitlaneError
 from bitlane.text.chat import TEMPLATE_KEY
-from bitlane.text.prompts import read_text
+from bitlane.text.prompts import STDIN, read_text
 
 Messages = list[dict[str, str]]
 
@@ -28,48 +29,51 @@ def run(
     thinking: Annotated[bool | None, Option("--thinking/--no-thinking", help="For models that think.")] = None,
     predict: Annotated[int, Option("-n", "--predict", "--n-predict", min=-1, help="Most tokens; -1 is any.")] = -1,
     context: Context = None,
-    temp: Annotated[float, Option(help="Temperature; 0 is greedy.")] = 0.8,
+    temp: Annotated[float, Option("--temp", "--temperature", help="Temperature; 0 is greedy.")] = 0.8,
     top_k: Annotated[int, Option(help="0 turns it off.")] = 40,
     top_p: Annotated[float, Option(help="1 turns it off.")] = 0.95,
     min_p: Annotated[float, Option(help="0 turns it off.")] = 0.05,
     presence_penalty: Annotated[float, Option(help="Taken from the logits of tokens already generated.")] = 0.0,
-    stop: Annotated[list[str] | None, Option("--stop", "-r", "--reverse-prompt", help="Repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, Option("--stop", "-r", "--reverse-prompt", metavar="TEXT", help="Stop at this. Repeatable.")
+    ] = None,
     seed: Annotated[int, Option("-s", "--seed", min=-1, help="-1 is a new one each time.")] = -1,
 ) -> None:
     """Answer one prompt, from -p, -f or a pipe, or else chat."""
     if prompt is not None and file is not None:
         raise BitlaneError("both -p and -f give a prompt; give one of them")
+    if raw and system is not None:
+        raise BitlaneError("-sys needs the chat template, which -no-cnv turns off; give one of them")
     if file is not None or (prompt is None and not interactive and not sys.stdin.isatty()):
-        prompt = read_text("-" if file is None else file)
+        prompt = read_text(STDIN if file is None else file).removesuffix("\n")
+    elif isinstance(sys.stdin, io.TextIOWrapper) and not sys.stdin.isatty():  # a chat's turns may come from a file
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     runner = options.open(context)
     model = Model(runner)
     raw = raw or (TEMPLATE_KEY not in runner.file.metadata and system is None)
     sampling: dict[str, Any] = {"temperature": temp, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     sampling |= {"presence_penalty": presence_penalty, "stop": stop or (), "seed": None if seed < 0 else seed}
     sampling["max_tokens"] = None if predict < 0 else predict
-    print(f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}", file=sys.stderr)
-
-    def answer(messages: Messages) -> str:
-        if raw:
-            reply = _show(model.generate(messages[-1]["content"], **sampling))
-        else:
-            reply = _show(model.chat(messages, thinking=thinking, **sampling))
-        print(model._speeds.report(runner.bytes_a_token), file=sys.stderr)
-        return reply
-
     messages = [] if system is None else [{"role": "system", "content": system}]
+
+    def ask(text: str) -> Iterator[str]:
+        if raw:
+            return model.generate(text, **sampling)
+        return model.chat([*messages, {"role": "user", "content": text}], thinking=thinking, **sampling)
+
+    def take_turn(text: str) -> None:
+        messages.extend([{"role": "user", "content": text}, {"role": "assistant", "content": _show(ask(text))}])
+        print(model._speeds.report(runner.bytes_a_token), file=sys.stderr)
+
+    ask("Hi" if prompt is None else prompt)  # only checks, so that a refusal is all that is printed
+    print(f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}", file=sys.stderr)
     if prompt is not None:
-        _take_turn(messages, prompt, answer)
+        take_turn(prompt)
     if prompt is None or interactive:
-        _chat(messages, answer)
+        _chat(messages, take_turn)
 
 
-def _take_turn(messages: Messages, text: str, answer: Callable[[Messages], str]) -> None:
-    asked = {"role": "user", "content": text}
-    messages += [asked, {"role": "assistant", "content": answer([*messages, asked])}]
-
-
-def _chat(messages: Messages, answer: Callable[[Messages], str]) -> None:
+def _chat(messages: Messages, take_turn: Callable[[str], None]) -> None:
     """Ctrl-C drops the turn in progress, or leaves if there is none."""
     with suppress(ImportError):
         import readline  # noqa: F401, as importing it gives input() line editing
@@ -81,7 +85,7 @@ def _chat(messages: Messages, answer: Callable[[Messages], str]) -> None:
                 if text.strip() == "/clear":
                     messages[:] = opening
                 elif text.strip():
-                    _take_turn(messages, text, answer)
+                    take_turn(text)
             except KeyboardInterrupt:
                 print("interrupted", file=sys.stderr)
             except BitlaneError as error:

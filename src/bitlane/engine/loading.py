@@ -26,7 +26,7 @@ def load_weights(needs: Sequence[Need], device_of: Callable[[Need], Device]) -> 
             for need in group:
                 need.operand.buffer.back_with(memory)
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _loaded(need: Need, device: Device) -> Buffer:

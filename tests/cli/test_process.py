@@ -1,0 +1,78 @@
+"""The command line as a process of its own: pipes, a terminal and signals."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+PATIENCE_SECONDS = 60
+
+
+@pytest.fixture
+def start(data, tmp_path):
+    """Starts a command on a model that has no end token."""
+    endless, processes = tmp_path / "endless.gguf", []
+    endless.write_bytes((data / "mamba.gguf").read_bytes().replace(b"eos_token", b"any_token").replace(b"<|", b"<!", 3))
+
+    def started(command, *arguments, **streams):
+        model = "-m", endless, "--device", "cpu", "-t", "1"
+        environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+        process = subprocess.Popen(
+            [sys.executable, "-m", "bitlane", command, *model, *arguments],
+            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
+            env=environment | {"PYTHONIOENCODING": "ascii"},
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
+        )
+        processes.append(process)
+        return process
+
+    yield started
+    for process in processes:
+        process.kill()
+        process.communicate()
+
+
+@pytest.mark.parametrize(
+    "command", [["run", "-p", "Hello", "--temp", "0"], ["bench", "-p", "1", "-n", "0"]], ids=["run", "bench"]
+)
+def test_a_closed_pipe_ends_quietly(start, command):
+    reading, writing = os.pipe()
+    os.close(reading)
+    process = start(*command, stdout=writing)
+    os.close(writing)
+    assert b"Error" not in process.communicate(timeout=PATIENCE_SECONDS)[1]
+    assert process.returncode == 1
+
+
+def test_ctrl_c_ends_a_generation_quietly(start):
+    process = start("run", "-p", "Hello", "--temp", "0")
+    process.stdout.read(20)
+    process.send_signal(signal.SIGINT)
+    assert process.communicate(timeout=PATIENCE_SECONDS)[1].count(b"\n") == 1  # the model's description
+    assert process.returncode == 130
+
+
+def test_ctrl_c_in_a_chat_drops_only_the_turn(start):
+    terminal, device = pty.openpty()
+    process = start("run", "--temp", "0", stdin=device, stdout=device, stderr=device)
+    os.close(device)
+
+    def wait_for(*texts):
+        shown = b""
+        for text in texts:
+            while text not in shown:
+                shown += os.read(terminal, 4096)
+            shown = shown.partition(text)[2]
+
+    wait_for(b"\n> ")
+    for _ in range(2):
+        os.write(terminal, b"Hello\n")
+        wait_for(b"Hello", *[b"\\ufffd"] * 3)
+        process.send_signal(signal.SIGINT)
+        wait_for(b"interrupted", b"\n> ")
+    os.write(terminal, b"/exit\n")
+    assert process.wait(PATIENCE_SECONDS) == 0
+    os.close(terminal)

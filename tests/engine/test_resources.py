@@ -1,0 +1,91 @@
+"""Limits on a process, and what a model holds over a long life."""
+
+import gc
+import multiprocessing
+import resource
+import tracemalloc
+import weakref
+
+import numpy as np
+import psutil
+import pytest
+
+import bitlane as bl
+from bitlane.backends import host
+
+CGROUPS = {
+    "v2": {
+        "own": "0::/pod/app\n",
+        "pod/memory.max": "1000000\n",
+        "pod/memory.stat": "anon 400000\nfile 500000\nanon_thp 1\n",
+        "pod/cpu.max": "150000 100000\n",
+        "pod/app/memory.max": "max\n",
+        "pod/app/cpu.max": "max 100000\n",
+    },
+    "v1": {
+        "own": "4:memory:/docker/unmounted\n1:cpu,cpuacct:/\n",
+        "memory/memory.limit_in_bytes": "1000000\n",
+        "memory/memory.stat": "rss 1\ntotal_cache 500000\ntotal_rss 400000\n",
+        "cpu,cpuacct/cpu.cfs_quota_us": "150000\n",
+        "cpu,cpuacct/cpu.cfs_period_us": "100000\n",
+    },
+}
+
+
+@pytest.mark.parametrize("version", CGROUPS)
+def test_a_container_limits_memory_and_threads(load, tmp_path, monkeypatch, version):
+    for name, text in CGROUPS[version].items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(host, "CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "OWN_CGROUPS", tmp_path / "own")
+    assert host.default_threads() == 1
+    with pytest.raises(bl.BitlaneError, match=r"[\d,]+ bytes are needed and 600,000 are free; lower -c"):
+        load("llama")
+
+
+def test_an_address_space_limit_counts(monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (psutil.Process().memory_info().vms + 12345, -1))
+    assert abs(host.free_memory() - 12345) < 2**21
+
+
+def test_logits_that_would_not_fit_are_refused(load, monkeypatch):
+    model = load("llama")
+    monkeypatch.setattr(host, "free_memory", lambda: 1000)
+    with pytest.raises(bl.BitlaneError, match=r"12,800 bytes are needed.*fewer tokens"):
+        model.logits(range(10))
+
+
+def test_a_dropped_model_is_freed_without_the_collector(load):
+    gc.disable()
+    try:
+        model = load("qwen35")
+        next(model.generate("Hello", seed=0))
+        memory = [weakref.ref(need.operand.buffer.owner) for need in model._runner.needs if need.source is not None]
+        del model
+        assert not any(owner() is not None for owner in memory)
+    finally:
+        gc.enable()
+
+
+def test_a_token_keeps_only_its_id(load):
+    model = load("mamba")
+    model._tokenizer.end_ids = frozenset()
+    "".join(model.generate("Hello", max_tokens=2))
+    tracemalloc.start()
+    try:
+        for _ in model.generate("Hello", max_tokens=1000, seed=0):
+            pass
+        assert tracemalloc.get_traced_memory()[1] < 1000 * 100
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+def test_a_forked_child_may_use_the_model(load):
+    model, fork = load("qwen35", threads=2), multiprocessing.get_context("fork")
+    logits = model.logits(range(100))
+    child = fork.Process(target=lambda: np.testing.assert_array_equal(model.logits(range(100)), logits), daemon=True)
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
