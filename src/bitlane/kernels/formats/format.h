@@ -77,6 +77,10 @@ BL_INLINE constexpr Split<High> split(Bits low, High high) {
   return {low, high};
 }
 
+// A parameter whose type is never deduced. A scale is an int, unless the caller names a vector of them.
+template <class T>
+using Named = decltype(T() + 0);
+
 // The defaults, which a format overrides. A field of zero bits is absent and has no function for its place.
 struct Format {
   static constexpr int SPAN = 1;  // weights that one code stands for
@@ -90,7 +94,10 @@ struct Format {
 
   static BL_INLINE constexpr Bits d() { return bits(0, 0, 16); }
   static BL_INLINE float d_value(u32 raw) { return to_float(f16{u16(raw)}); }
-  static BL_INLINE constexpr int scale_value(u32 raw) { return raw; }
+  template <class Int = int>
+  static BL_INLINE constexpr Int scale_value(Named<Int> raw) {
+    return raw;
+  }
 };
 
 }  // namespace bitlane

@@ -10,7 +10,10 @@ template <int D_DIVISOR>
 struct OddScales : Format {
   static constexpr int WEIGHTS = 256;
   static BL_INLINE float d_value(u32 raw) { return Format::d_value(raw) * (1.0f / D_DIVISOR); }
-  static BL_INLINE constexpr int scale_value(u32 raw) { return 2 * raw + 1; }
+  template <class Int = int>
+  static BL_INLINE constexpr Int scale_value(Named<Int> raw) {
+    return 2 * raw + 1;
+  }
 };
 
 template <int D_DIVISOR>

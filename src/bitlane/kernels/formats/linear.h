@@ -58,7 +58,10 @@ struct Q3_K : Linear {
     return split(striped(96, group, 4, 8), striped(104, group, 2, 4));
   }
   static BL_INLINE constexpr Bits d() { return bits(108, 0, 16); }
-  static BL_INLINE constexpr int scale_value(u32 raw) { return int(raw) - 32; }
+  template <class Int = int>
+  static BL_INLINE constexpr Int scale_value(Named<Int> raw) {
+    return raw - 32;
+  }
 };
 
 // The first four scales and mins have a byte each. The last four keep their top two bits in those bytes' spare bits.
@@ -90,7 +93,10 @@ struct Q6_K : Linear {
   static BL_INLINE constexpr auto code(int i) { return split(striped(0, i, 4, 64), striped(128, i, 2, 32)); }
   static BL_INLINE constexpr Bits scale(int group) { return item(192, group, 8); }
   static BL_INLINE constexpr Bits d() { return bits(208, 0, 16); }
-  static BL_INLINE constexpr int scale_value(u32 raw) { return i8(raw); }
+  template <class Int = int>
+  static BL_INLINE constexpr Int scale_value(Named<Int> raw) {
+    return (raw ^ 128) - 128;
+  }
 };
 
 struct TQ2_0 : Linear {

@@ -19,7 +19,10 @@ struct IQ4_XS : Table {
   static constexpr int WEIGHTS = 256, BYTES = 136, PEAK = 127, SCALE_BITS = 6;
   static BL_INLINE constexpr auto scale(int group) { return split(item(4, group, 4), item(2, group, 2)); }
   static BL_INLINE constexpr Bits code(int i) { return striped(8, i, 4, 16); }
-  static BL_INLINE constexpr int scale_value(u32 raw) { return int(raw) - 32; }
+  template <class Int = int>
+  static BL_INLINE constexpr Int scale_value(Named<Int> raw) {
+    return raw - 32;
+  }
 };
 
 // The FP4 codebook holds twice the E2M1 values, to make them integers, so both FP4 formats halve d.
@@ -28,7 +31,11 @@ struct MXFP4 : Table {
   static BL_INLINE constexpr Bits d() { return bits(0, 0, 8); }
   static BL_INLINE constexpr Bits code(int i) { return striped(1, i, 4, 16); }
   // 2^(raw - 128), which is subnormal for the two smallest.
-  static BL_INLINE float d_value(u32 raw) { return bit_cast<float>(raw < 2 ? 0x200000u << raw : (raw - 1) << 23); }
+  template <class Word>
+  static BL_INLINE Word d_bits(Word raw) {
+    return raw < 2 ? (raw + 1) << 21 : (raw - 1) << 23;
+  }
+  static BL_INLINE float d_value(u32 raw) { return bit_cast<float>(d_bits(raw)); }
 };
 
 struct NVFP4 : Table {
@@ -37,9 +44,10 @@ struct NVFP4 : Table {
   static BL_INLINE constexpr Bits code(int i) { return striped(4, i, 4, 8); }
   static BL_INLINE float d_value(u32) { return 0x1p-10f; }
   // An unsigned E4M3 float in units of its smallest step, 2^-9: up to 245,760. Its NaN counts as zero.
-  static BL_INLINE constexpr int scale_value(u32 raw) {
-    const int exponent = raw >> 3 & 15, mantissa = raw & 7;
-    return raw == 0x7F ? 0 : exponent ? (8 + mantissa) << (exponent - 1) : mantissa;
+  template <class Int = int>
+  static BL_INLINE constexpr Int scale_value(Named<Int> raw) {
+    const Int exponent = raw >> 3 & 15, mantissa = raw & 7;
+    return raw == 0x7F ? 0 : exponent == 0 ? mantissa : (8 + mantissa) << exponent >> 1;
   }
 };
 

@@ -12,7 +12,7 @@ from bitlane.ops.mul_mat import Projection
 from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 
 # Up to this many tokens, streaming the weights is faster than the GEMM.
-MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = 24, 8
+MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = 12, 8
 # A task of the GEMM keeps the records and sums of this many tokens in L2.
 GEMM_TOKENS = 256
 # One expert's batch, and the bytes of its records.

@@ -30,9 +30,9 @@ def lookup_tables(format: BlockFormat, isa: str) -> Array:
 
 
 def _biased(levels: Array) -> Array:
-    """Plus the zero of decoder.h."""
-    peak = np.abs(levels).max()
-    return np.resize(levels + (128 if peak > 64 else peak), LEVELS_BYTES).astype(np.uint8)
+    """Plus the greatest magnitude, which makes them unsigned."""
+
+    return np.resize(levels + np.abs(levels).max(), LEVELS_BYTES).astype(np.uint8)
 
 
 def _joined(fields: Array, width: int) -> Array:

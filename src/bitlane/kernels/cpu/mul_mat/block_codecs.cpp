@@ -7,31 +7,35 @@
 namespace bitlane {
 namespace {
 
+// One token's Dot is a single chain, too long for the processor to see past.
+constexpr int AT_ONCE = VECTOR_REGISTERS == 32 ? 4 : 2;
+
 // A run is decoded into registers, and stays there for all the tokens.
 template <class F>
-void multiply_tile(Floats* sums, const Tile& tile, const u8* records, i64 tokens) {
+void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* records, i64 tokens) {
   using S = SchemeOf<F>;
-  using Sum = Floats[1][1];
-  const auto* x = reinterpret_cast<const typename S::Record*>(records);
-  if (tokens == 1) {
-    Sum sum = {};
-    for_each_run<F>(tile, 0, tile.k,
-                    [&](i64, const auto& run) BL_INLINE_LAMBDA { S::template multiply<true>(sum, &run, x++); });
-    *sums = **sum;
-    return;
-  }
-  for (i64 token = 0; token < tokens; ++token) sums[token] = Floats{};
-  for_each_run<F>(tile, 0, tile.k, [&](i64, const auto& run) BL_INLINE_LAMBDA {
-    for (i64 token = 0; token < tokens; ++token)
-      S::template multiply<true>(reinterpret_cast<Sum&>(sums[token]), &run, x++);
-  });
+  constexpr int AHEAD = Layout<F>::BYTES * LANES + STREAM_AHEAD;  // a block's scales, at its end, are read first
+  const auto multiply = [&](i64 tokens) BL_INLINE_LAMBDA {
+    for_each_run<F>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto& run) BL_INLINE_LAMBDA {
+      const auto* x = pinned(reinterpret_cast<const typename S::Record*>(records) + index * tokens);
+      Floats* sum = sums + tile * tokens;
+      const auto* end = x + tokens;
+      for (; end - x >= AT_ONCE; x += AT_ONCE, sum += AT_ONCE)
+        S::template multiply<true>(reinterpret_cast<Floats(&)[AT_ONCE][1]>(*sum), &run, x);
+      BL_NO_UNROLL for (; x < end; ++x, ++sum)
+          S::template multiply<true>(reinterpret_cast<Floats(&)[1][1]>(*sum), &run, x);
+    });
+  };
+  for (i64 i = 0; i < tiles.count * tokens; ++i) sums[i] = Floats{};
+  tokens == 1 ? multiply(1) : multiply(tokens);
 }
 
 template <class F>
-void expand(void* panel, int position, const Tile& tile, i64 first, i64 count) {
-  auto* runs = static_cast<typename SchemeOf<F>::Run*>(panel) + position;
-  for_each_run<F>(tile, first, count,
-                  [&](i64 index, const auto& run) BL_INLINE_LAMBDA { runs[index * PANEL_TILES] = run; });
+void expand(void* __restrict panel, const Tiles& tiles, i64 first, i64 count) {
+  const i64 to_next_slab = count / F::WEIGHTS * Layout<F>::BYTES * LANES;
+  for_each_run<F>(tiles, first, count, to_next_slab, [&](int tile, i64 index, const auto& run) BL_INLINE_LAMBDA {
+    static_cast<typename SchemeOf<F>::Run*>(panel)[index * PANEL_TILES + tile] = run;
+  });
 }
 
 template <class S, int ZERO, bool INTERLEAVED>
@@ -41,7 +45,7 @@ void panel_columns(Floats* columns, const void* panel, i64 count) {
     for (int slot = 0; slot < RUN; ++slot) {
       const int group = slot / QUAD / S::GROUP_QUADS;
       const Ints level = Ints(run->get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO;
-      Floats weight = run->scale[group] * __builtin_convertvector(level, Floats);
+      Floats weight = run->scale[group] * to_floats(level);
       if constexpr (S::MINS) weight += run->bias[group];
       columns[first + weight_in_slot<INTERLEAVED>(slot)] = weight;
     }
@@ -60,7 +64,7 @@ constexpr Codec block_codec() {
       .gemm_width = GEMM_WIDTH<S>,
       .slab = GEMM_SLAB<S>,
       .encode = quantize<S, ZERO, INTERLEAVED, SUPER>,
-      .multiply_tile = multiply_tile<F>,
+      .multiply_tiles = multiply_tiles<F>,
       .expand = expand<F>,
       .multiply_panel = multiply_panel<S, SUPER>,
       .panel_columns = panel_columns<S, ZERO, INTERLEAVED>,

@@ -19,7 +19,8 @@ constexpr int RUN_OCTETS = 4;
 constexpr u32 NIBBLE_SIGNS = 0x88888888;
 
 // The level + zero that the low nibble of each byte picks.
-BL_INLINE Words levels_of(Words nibbles, Words levels) {
+BL_INLINE Words levels_of(Words nibbles, const u8* tables) {
+  const Words levels = load_as<Words>(tables);
 #if defined(BL_AVX512)
   return Words(_mm512_permutexvar_epi8(__m512i(nibbles), __m512i(levels)));  // the repeats spare a mask
 #elif defined(BL_AVX2)
@@ -40,20 +41,20 @@ BL_INLINE Words levels_of(Words nibbles, Words levels) {
 template <class F>
 class Codebook {
  public:
-  BL_INLINE Codebook(PackedBlock<F> block, const u8* entries) : block_(block), entries_(entries) {}
+  BL_INLINE void open(PackedBlock<F>) {}
 
-  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], int run) const {
+  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], PackedBlock<F> block, const u8* entries, i64 run) const {
     BL_UNROLL for (int quad = 0; quad < RUN_QUADS / F::SPAN; ++quad) {
-      const __m512i low = __m512i(block_.codes(run, quad));
+      const __m512i low = __m512i(block.codes(run, quad));
       __mmask64 bit_is_set[F::CODE_BITS] = {};
       bit_is_set[7] = _mm512_movepi8_mask(low);
       BL_UNROLL for (int bit = 8; bit < F::CODE_BITS; ++bit) {
-        const int place = Layout<F>::code_place(run * RUN / F::SPAN + QUAD * quad, bit);
+        const u32 place = Layout<F>::code_place(QUAD * (run * (RUN_QUADS / F::SPAN) + quad), bit);
         bit_is_set[bit] =
-            _mm512_test_epi8_mask(__m512i(block_.word(place / 32)), __m512i(broadcast(EACH_BYTE << place % 8)));
+            _mm512_test_epi8_mask(__m512i(block.word(place / 32)), __m512i(broadcast(EACH_BYTE << place % 8)));
       }
-      const Shorts first = Shorts(look_up<F::CODE_BITS>(entries_, low, bit_is_set));
-      const Shorts second = Shorts(look_up<F::CODE_BITS>(entries_ + (1 << F::CODE_BITS), low, bit_is_set));
+      const Shorts first = Shorts(look_up<F::CODE_BITS>(entries, low, bit_is_set));
+      const Shorts second = Shorts(look_up<F::CODE_BITS>(entries + (1 << F::CODE_BITS), low, bit_is_set));
       const Words pairs[] = {Words((first & 0xFF) | second << 8), Words(first >> 8 | (second & 0xFF00))};
       BL_UNROLL for (int pair = 0; pair < 2; ++pair) {
         if constexpr (F::SPAN == 4) octets[2 * quad + pair] = pairs[pair];
@@ -83,18 +84,37 @@ class Codebook {
     const __m512i starts = _mm512_set1_epi64(0x2A282220'0A080200 + entry * 0x10101010'10101010);
     return Words(_mm512_multishift_epi64_epi8(starts, __m512i(pair))) & 0x33333333;
   }
-
-  PackedBlock<F> block_;
-  const u8* entries_;
 };
 
 #else
 
-// Each lane loads its own entry, which is faster than a gather instruction on most processors that lack AVX-512.
+// The entries of the two 16-bit codes in each lane. A load for each is faster than a gather instruction on most
+// processors that lack AVX-512.
+BL_INLINE std::pair<Words, Words> look_up_pairs(const u32* entries, const u32* codes) {
+  Vector<u32, 4> firsts[LANES / 4], seconds[LANES / 4];
+  BL_UNROLL for (int lane = 0; lane < LANES; ++lane) {
+    auto &first = firsts[lane / 4], &second = seconds[lane / 4];
+    u32 two = codes[lane];
+    asm("" : "+r"(two));  // one load for both
+    if (lane % 4 == 0) first = Vector<u32, 4>{entries[two & 0xFFFF]}, second = Vector<u32, 4>{entries[two >> 16]};
+    first[lane % 4] = entries[two & 0xFFFF], second[lane % 4] = entries[two >> 16];
+#ifdef BL_AVX2
+    asm volatile("" : "+x"(first), "+x"(second));  // in this order, or the compiler spills the codes
+#endif
+  }
+#ifdef BL_AVX2
+  return {Words(_mm256_set_m128i(__m128i(firsts[1]), __m128i(firsts[0]))),
+          Words(_mm256_set_m128i(__m128i(seconds[1]), __m128i(seconds[0])))};
+#else
+  return {*firsts, *seconds};
+#endif
+}
+
+// The codes of a block are first put together in memory, where scalar loads can reach them.
 template <class F>
 class Codebook {
  public:
-  BL_INLINE Codebook(PackedBlock<F> block, const u8* entries) : entries_(reinterpret_cast<const u32*>(entries)) {
+  BL_INLINE void open(PackedBlock<F> block) {
     BL_UNROLL for (int quad = 0; quad < Layout<F>::CODES / QUAD; ++quad) {
       const int run = quad / (RUN_QUADS / F::SPAN), in_run = quad % (RUN_QUADS / F::SPAN);
       const Shorts low = Shorts(block.codes(run, in_run)), high = Shorts(block.template codes<8>(run, in_run));
@@ -103,23 +123,18 @@ class Codebook {
     }
   }
 
-  // An entry has a word for each of its `tables`, or half a word if it is half an octet.
-  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], int run, int table = 0) const {
-    const u32* entries = entries_ + (table << F::CODE_BITS);
+  // An entry is a word, of which half an octet fills the low half.
+  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], PackedBlock<F>, const u8* table, i64 run) const {
     BL_UNROLL for (int pair = 0; pair < RUN / F::SPAN / 2; ++pair) {
-      const u16(&codes)[LANES][2] = codes_[run * (RUN / F::SPAN / 2) + pair];
-      const Words first =
-          Words(from_lanes([&](int lane) BL_INLINE_LAMBDA { return load_as<float>(entries + codes[lane][0]); }));
-      const Words second =
-          Words(from_lanes([&](int lane) BL_INLINE_LAMBDA { return load_as<float>(entries + codes[lane][1]); }));
+      const auto [first, second] =
+          look_up_pairs(reinterpret_cast<const u32*>(table), codes_[run * (RUN / F::SPAN / 2) + pair]);
       if constexpr (F::SPAN == 4) octets[pair] = first | second << 16;
       if constexpr (F::SPAN == 8) octets[2 * pair] = first, octets[2 * pair + 1] = second;
     }
   }
 
  private:
-  const u32* entries_;
-  u16 codes_[Layout<F>::CODES / 2][LANES][2];
+  u32 codes_[Layout<F>::CODES / 2][LANES];
 };
 
 #endif

@@ -8,6 +8,7 @@
 #include "cpu/layers/views.h"
 
 #define BL_UNROLL _Pragma("GCC unroll 64")
+#define BL_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace bitlane {
 
@@ -17,10 +18,32 @@ constexpr int LINE_BYTES = 64;
 constexpr int PANEL_TILES = 2, PANEL_BYTES = 24 << 10;
 constexpr int SUPER_BLOCK = 256, SUPER_RUNS = SUPER_BLOCK / RUN;
 
-struct Tile {
-  const u8* bytes;
+// One stream does not keep enough cache misses in flight, so tiles from far apart are read side by side.
+constexpr int STREAMS = 4, STREAM_AHEAD = 1024;
+
+// As far as L2, which has room for more misses than L1.
+BL_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// Keeps what is reached through `pointer` from being hoisted out of a loop, where it would only be spilled.
+template <class T>
+BL_INLINE T* pinned(T* pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
+
+template <int BYTES>
+BL_INLINE void prefetch_all(const void* address, i64 ahead) {
+  const u8* first = pinned(static_cast<const u8*>(address) + ahead);
+  BL_UNROLL for (int line = 0; line < BYTES; line += LINE_BYTES) prefetch(first + line);
+}
+
+// A few tiles of one matrix.
+struct Tiles {
   const u8* tables;  // the type's levels and codebook, if it has any
-  i64 rows, row_bytes, k;
+  i64 row_bytes, k;
+  int count = 0;
+  const u8* bytes[STREAMS];
+  int rows[STREAMS];
 };
 
 struct BitMoves;
@@ -35,12 +58,12 @@ struct Codec {
 
   // One token's records, from floats that are padded with zeros to whole runs.
   void (*encode)(u8* records, const float* x, i64 runs, i64 width, bool for_gemm);
-  // sums[token] = the tile times that token. The records' width is `tokens`.
-  void (*multiply_tile)(Floats* sums, const Tile& tile, const u8* records, i64 tokens);
-  // Writes `count` columns from `first` on, as one of the tiles of a panel.
-  void (*expand)(void* panel, int position, const Tile& tile, i64 first, i64 count);
-  // sums[token][position] += the panel times that token; or =, if `fresh`.
-  void (*multiply_panel)(Floats* sums, const void* panel, const u8* records, i64 count, bool fresh);
+  // sums[tile][token] = that tile times that token. The records' width is `tokens`.
+  void (*multiply_tiles)(Floats* sums, const Tiles& tiles, const u8* records, i64 tokens);
+  // Makes a panel of `count` columns, from `first` on.
+  void (*expand)(void* panel, const Tiles& tiles, i64 first, i64 count);
+  // sums[token][tile] += the panel times that token; or =, if `fresh`. The next call's records lie `ahead`.
+  void (*multiply_panel)(Floats* sums, const void* panel, const u8* records, i64 ahead, i64 count, bool fresh);
 
   // Block formats only: the exact weights of the first tile of a panel, and where the bits of a block go.
   void (*panel_columns)(Floats* columns, const void* panel, i64 count);

@@ -10,24 +10,22 @@ namespace bitlane {
 template <class F>
 struct Levels {
   static constexpr bool LOOKED_UP = F::PEAK > 0;
-  static constexpr int ZERO = !LOOKED_UP ? F::ZERO : F::PEAK > 64 ? 128 : F::PEAK;
+  static constexpr int ZERO = !LOOKED_UP ? F::ZERO : F::PEAK;
   static constexpr int TOP = LOOKED_UP ? F::PEAK : F::FAMILY == Family::trits ? 1 : (1 << F::CODE_BITS) - 1 - ZERO;
 };
 
 template <class F>
 using SchemeOf = SchemeFor<F::GROUP, Levels<F>::ZERO, Levels<F>::TOP>;
 
-// What turns the codes of one block into levels: a class for each family.
+// What turns the codes of a block into levels, a class for each family. `open` does what is done once a block.
 template <class F, Family = F::FAMILY>
 struct Quads;
 
 template <class F>
 struct Quads<F, Family::linear> {
-  PackedBlock<F> block;
+  BL_INLINE void open(PackedBlock<F>) {}
 
-  BL_INLINE Quads(PackedBlock<F> block, const u8*) : block(block) {}
-
-  BL_INLINE void decode(Words (&quads)[RUN_QUADS], int run) const {
+  BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8*, i64 run) const {
     BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] =
         block.codes(run, quad) ^ (F::SIGNED_CODE ? TOP_BITS : 0);
   }
@@ -35,14 +33,11 @@ struct Quads<F, Family::linear> {
 
 template <class F>
 struct Quads<F, Family::table> {
-  PackedBlock<F> block;
-  Words levels;
+  BL_INLINE void open(PackedBlock<F>) {}
 
-  BL_INLINE Quads(PackedBlock<F> block, const u8* tables) : block(block), levels(load_as<Words>(tables)) {}
-
-  BL_INLINE void decode(Words (&quads)[RUN_QUADS], int run) const {
+  BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] =
-        levels_of(block.word(run * 4 + quad / 2) >> quad % 2 * 4, levels);
+        levels_of(block.word(quad / 2, run * 4) >> quad % 2 * 4, tables);
   }
 };
 
@@ -52,7 +47,7 @@ struct Quads<F, Family::trits> {
 
   // A byte's digits are met in order, and times 3 drops each. Flipping the top bit, to compare as signed bytes,
   // survives that: 3 * 128 = 128 (mod 256).
-  BL_INLINE Quads(PackedBlock<F> block, const u8*) {
+  BL_INLINE void open(PackedBlock<F> block) {
     Bytes fractions[F::CODES / QUAD];
     BL_UNROLL for (int quad = 0; quad < F::WEIGHTS / QUAD; ++quad) {
       const Trit trit = F::trit(QUAD * quad);
@@ -63,7 +58,7 @@ struct Quads<F, Family::trits> {
     }
   }
 
-  BL_INLINE void decode(Words (&quads)[RUN_QUADS], int run) const {
+  BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F>, const u8*, i64 run) const {
     BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] = digits[run * RUN_QUADS + quad];
   }
 };
@@ -71,20 +66,17 @@ struct Quads<F, Family::trits> {
 template <class F, Family>
 struct Quads {
   using L = Layout<F>;
-  PackedBlock<F> block;
-  Words levels;
   Codebook<F> codebook;
 
-  BL_INLINE Quads(PackedBlock<F> block, const u8* tables)
-      : block(block), levels(load_as<Words>(tables)), codebook(block, tables + LEVELS_BYTES) {}
+  BL_INLINE void open(PackedBlock<F> block) { codebook.open(block); }
 
   // The top bit of nibble n is the sign of the octet's weight n.
-  BL_INLINE Words signs(int run, int octet) const {
+  static BL_INLINE Words signs(PackedBlock<F> block, i64 run, int octet) {
     if constexpr (!L::GRID) {
       const int place = L::sign_place((run * RUN + 8 * octet) / F::SIGN_SPAN, 0);
       return Words(Ints(block.word(L::FIRST_SIGN / 32) << (31 - place % 32)) >> 31);
     }
-    Words signs = block.word(L::FIRST_SIGN / 32 + run);
+    Words signs = block.word(L::FIRST_SIGN / 32, run);
     if constexpr (F::SIGN_BITS == 7) {
       // The top nibble of `all` ends as the XOR of all eight, so XORing it in leaves there the parity of the seven.
       Words all = signs ^ signs << 16;
@@ -96,12 +88,12 @@ struct Quads {
 
 #if defined(BL_PORTABLE)
   // With no byte shuffle to count on, entries are bytes, in a table for the even weights and one for the odd.
-  BL_INLINE void decode(Words (&quads)[RUN_QUADS], int run) const {
+  BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     BL_UNROLL for (int odd = 0; odd < 2; ++odd) {
       Words values[RUN_OCTETS];
-      codebook.octets(values, run, odd);
+      codebook.octets(values, block, tables + LEVELS_BYTES + (4 * odd << F::CODE_BITS), run);
       BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) {
-        const Words negative = vcmpne4(signs(run, octet) & EACH_BYTE << (3 + 4 * odd), Words{});
+        const Words negative = vcmpne4(signs(block, run, octet) & EACH_BYTE << (3 + 4 * odd), Words{});
         // Subtracting 0xFF adds one: to a flipped magnitude, that negates it. A shifted level is +-1 from its value.
         const Words level =
             L::GRID ? vsub4(values[octet] ^ negative, negative) : vsub4(values[octet], ~negative | EACH_BYTE);
@@ -110,76 +102,84 @@ struct Quads {
     }
   }
 #else
-  BL_INLINE void decode(Words (&quads)[RUN_QUADS], int run) const {
+  BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     Words octets[RUN_OCTETS];
-    codebook.octets(octets, run);
+    codebook.octets(octets, block, tables + LEVELS_BYTES, run);
     BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) {
-      const Words nibbles = octets[octet] | (signs(run, octet) & NIBBLE_SIGNS);
-      quads[2 * octet] = levels_of(nibbles, levels);
-      quads[2 * octet + 1] = levels_of(nibbles >> 4, levels);
+      const Words nibbles = octets[octet] | (signs(block, run, octet) & NIBBLE_SIGNS);
+      quads[2 * octet] = levels_of(nibbles, tables);
+      quads[2 * octet + 1] = levels_of(nibbles >> 4, tables);
     }
   }
 #endif
 };
 
-// A format's own scalar function in every lane, as a loop that the compiler vectorizes.
-template <class T, class Function>
-BL_INLINE Floats in_each_lane(const T* raw, Function function) {
-  float values[LANES];
-#pragma GCC unroll 1
-  for (int lane = 0; lane < LANES; ++lane) values[lane] = function(raw[lane]);
-  return load(values);
-}
-
 template <class F>
 BL_INLINE Floats d_of(PackedBlock<F> block) {
   constexpr u32 HALF_ONE = 0x3C00;
   if constexpr (F::D_BITS == 16) return load(reinterpret_cast<const f16*>(block.d())) * F::d_value(HALF_ONE);
-  if constexpr (F::D_BITS == 8)
-    return in_each_lane(block.d(), [](u32 raw) BL_INLINE_LAMBDA { return F::d_value(raw); });
+  if constexpr (F::D_BITS == 8) return Floats(F::d_bits(load_bytes(block.d())));
   return splat(F::d_value(0));
 }
 
-// Far enough ahead to cover the latency of memory.
-constexpr int PREFETCH_BYTES = 4096;
-
-// Calls visit(index, run) for the runs of columns first to first + count, which are whole blocks.
-template <class F, class Visit>
-BL_INLINE void for_each_run(const Tile& tile, i64 first, i64 count, Visit visit) {
+// One block of a tile, from which runs are taken.
+template <class F>
+class Decoder {
   using L = Layout<F>;
   using S = SchemeOf<F>;
-  constexpr int RUN_BYTES = L::BYTES * LANES / L::RUNS;
-  PackedBlock<F> block{tile.bytes + first / F::WEIGHTS * L::BYTES * LANES};
-  const u8* tables = tile.tables;
-  for (i64 index = 0; index < count / RUN; block.bytes += L::BYTES * LANES) {
-    Floats scales[L::GROUPS], biases[L::GROUPS];
-    const Floats d = d_of(block);
-    BL_UNROLL for (int group = 0; group < L::GROUPS; ++group) {
-      scales[group] = d;
-      if constexpr (F::SCALE_BITS > 0) {
-        const Words raw = block.field(L::scale_place(group), F::SCALE_BITS);
-        scales[group] *= in_each_lane(reinterpret_cast<const u32*>(&raw),
-                                      [](u32 raw) BL_INLINE_LAMBDA { return F::scale_value(raw); });
-      }
-      if constexpr (F::OFFSET_BITS > 0)
-        biases[group] = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
-      if constexpr (F::MIN_BITS > 0)
-        biases[group] *= __builtin_convertvector(Ints(block.field(L::min_place(group), F::MIN_BITS)), Floats);
+
+ public:
+  BL_INLINE void open(PackedBlock<F> block) {
+    quads_.open(block);
+    if constexpr (L::RUNS > 1)
+      BL_UNROLL for (int group = 0; group < L::GROUPS; ++group)
+          scale_and_bias(scales_[group], biases_[group], block, group);
+  }
+
+  BL_INLINE typename S::Run run(PackedBlock<F> block, const u8* tables, i64 index) const {
+    Words quads[RUN_QUADS];
+    quads_.decode(quads, block, tables, index);
+    typename S::Run run;
+    BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
+    BL_UNROLL for (int group = 0; group < S::GROUPS; ++group) {
+      Floats bias = biases_[index * S::GROUPS + group];
+      run.scale[group] = scales_[index * S::GROUPS + group];
+      if constexpr (L::RUNS == 1) scale_and_bias(run.scale[group], bias, block, group);
+      if constexpr (S::MINS) run.bias[group] = bias;
     }
-    const Quads<F> codes(block, tables);
-#pragma GCC unroll 1
-    for (int in_block = 0; in_block < L::RUNS; ++in_block, ++index) {
-      BL_UNROLL for (int line = 0; line < RUN_BYTES; line += LINE_BYTES)
-          __builtin_prefetch(block.bytes + in_block * RUN_BYTES + line + PREFETCH_BYTES);
-      Words quads[RUN_QUADS];
-      codes.decode(quads, in_block);
-      typename S::Run run;
-      BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
-      BL_UNROLL for (int group = 0; group < S::GROUPS; ++group) {
-        run.scale[group] = scales[in_block * S::GROUPS + group];
-        if constexpr (S::MINS) run.bias[group] = biases[in_block * S::GROUPS + group];
+    return run;
+  }
+
+ private:
+  static BL_INLINE void scale_and_bias(Floats& scale, Floats& bias, PackedBlock<F> block, int group) {
+    scale = d_of(block);
+    if constexpr (F::SCALE_BITS > 0)
+      scale *= to_floats(F::template scale_value<Ints>(block.field(L::scale_place(group), F::SCALE_BITS)));
+    if constexpr (F::OFFSET_BITS > 0) bias = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
+    if constexpr (F::MIN_BITS > 0) bias *= to_floats(block.field(L::min_place(group), F::MIN_BITS));
+  }
+
+  Quads<F> quads_;
+  Floats scales_[L::GROUPS], biases_[L::GROUPS];
+};
+
+// Calls visit(tile, index, run) for the runs of `count` columns from `first` on, which are whole blocks. The tiles
+// take turns run by run, and each prefetches what lies `ahead` bytes on.
+template <class F, class Visit>
+BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead, Visit visit) {
+  constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
+  const int tile_count = tiles.count;
+  if (tile_count < 1) __builtin_unreachable();  // so that the tables may be loaded before the loops
+  const u8* tables = tiles.tables;
+  Decoder<F> decoders[STREAMS];
+  for (i64 index = 0, at = first / F::WEIGHTS * BLOCK_BYTES; index < count / RUN; at += BLOCK_BYTES) {
+    BL_NO_UNROLL for (int tile = 0; tile < tile_count; ++tile) decoders[tile].open({tiles.bytes[tile] + at});
+    BL_NO_UNROLL for (i64 run = 0; run < RUNS; ++run, ++index) {
+      BL_NO_UNROLL for (int tile = 0; tile < tile_count; ++tile) {
+        const u8* block = tiles.bytes[tile] + at;
+        prefetch_all<RUN_BYTES>(block, run * RUN_BYTES + ahead);
+        visit(tile, index, decoders[tile].run({block}, tables, run));
       }
-      visit(index, run);
     }
   }
 }

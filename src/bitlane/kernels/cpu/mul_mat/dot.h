@@ -12,71 +12,76 @@ namespace bitlane {
 
 using Bytes = Vector<u8>;
 using Shorts = Vector<u16>;
-using SignedShorts = Vector<i16>;
 
 constexpr int QUAD = 4, RUN_QUADS = RUN / QUAD;
 constexpr int ACTIVATION_PEAK = 127;
 constexpr u32 EACH_BYTE = 0x01010101, LOW_NIBBLES = 0x0F0F0F0F, EVEN_BYTES = 0x00FF00FF;
 
 BL_INLINE Words broadcast(u32 word) { return word + Words{}; }
+BL_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
 
+// LANES bytes, a lane each.
+BL_INLINE Words load_bytes(const u8* from) {
 #if defined(BL_AVX512)
-
-// Whether weights up to `greatest` must be taken as two nibbles, and how many quads of levels up to +-`peak` a Dot
-// holds.
-constexpr bool needs_nibbles(int /* greatest */) { return false; }
-constexpr int dot_depth(int /* peak */) { return RUN_QUADS; }
-
-class Dot {
- public:
-  // The start that is worth `first` and `second` in the two halves of a quad.
-  static BL_INLINE u32 start(int first, int second) { return first + second; }
-
-  BL_INLINE void reset(u32 start) { sum_ = __m512i(broadcast(start)); }
-  BL_INLINE void add(Words weights, Words x) { sum_ = _mm512_dpbusd_epi32(sum_, __m512i(weights), __m512i(x)); }
-  BL_INLINE Ints total(i16 factor = 1) const { return Ints(sum_) * factor; }
-
- private:
-  __m512i sum_;
-};
-
+  return Words(_mm512_cvtepu8_epi32(load_as<__m128i>(from)));
+#elif defined(BL_AVX2)
+  return Words(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load_as<i64>(from))));
 #else
+  return Words{from[0], from[1], from[2], from[3]};
+#endif
+}
 
-// A pair of products must fit 16 bits by itself, or vpmaddubsw saturates. Their sum may wrap around on the way.
-constexpr int PAIR_LIMIT = 0x7FFF / (2 * ACTIVATION_PEAK);
-constexpr bool needs_nibbles(int greatest) { return greatest > PAIR_LIMIT; }
-constexpr int dot_depth(int peak) { return lesser<int>(RUN_QUADS, std::bit_floor<u32>(PAIR_LIMIT / peak)); }
+// A pair of products of levels up to +-peak fits 16 bits this many times. The sum may wrap around on the way.
+constexpr int pairs_in_16_bits(int peak) { return std::bit_floor(u32(0x7FFF / (2 * ACTIVATION_PEAK * peak))); }
 
-class Dot {
- public:
-  static BL_INLINE u32 start(int first, int second) { return u16(first) | u32(second) << 16; }
+// With WIDE, `add` takes a quad in two parts: its even bytes and then its odd ones, each widened to 16 bits.
+template <bool WIDE>
+struct Dot {
+#if defined(BL_AVX512)
+  static constexpr bool IN_PAIRS = false;
+#elif defined(BL_AVX2)
+  static constexpr bool IN_PAIRS = !WIDE;
+#else
+  static constexpr bool IN_PAIRS = true;
+#endif
+  Words sum;  // IN_PAIRS, of 16 bits for each half of the quad
 
-  BL_INLINE void reset(u32 start) { pairs_ = Shorts(broadcast(start)); }
+  // The sum that is worth `first` and `second` in the two halves.
+  static BL_INLINE u32 worth(int first, int second) {
+    return IN_PAIRS ? u16(first) | u32(second) << 16 : first + second;
+  }
 
+  BL_INLINE void add(Words weights, Words x) {
+#if defined(BL_AVX512)
+    sum = Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
+#elif defined(BL_AVX2)
+    if constexpr (WIDE) sum += Words(_mm256_madd_epi16(__m256i(weights), __m256i(x)));
+    if constexpr (!WIDE) sum = Words(Shorts(sum) + Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x))));
+    asm("" : "+x"(sum));  // or the compiler regroups the sum, and runs out of registers
+#else
+    sum = Words(Shorts(sum) + Shorts(weights) * Shorts(x));
+#endif
+  }
+
+  BL_INLINE Ints total() const {
+    if constexpr (!IN_PAIRS) return Ints(sum);
 #if defined(BL_AVX2)
-  BL_INLINE void add(Words weights, Words x) {
-    pairs_ += Shorts(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
-    asm("" : "+x"(pairs_));  // or the compiler regroups the sum, and runs out of registers
-  }
-
-  BL_INLINE Ints total(i16 factor = 1) const {
-    return Ints(_mm256_madd_epi16(__m256i(pairs_), _mm256_set1_epi16(factor)));
-  }
+    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
 #else
-  BL_INLINE void add(Words weights, Words x) {
-    const Shorts even = Shorts(SignedShorts(Shorts(x) << 8) >> 8), odd = Shorts(SignedShorts(x) >> 8);
-    pairs_ += (Shorts(weights) & 0xFF) * even + (Shorts(weights) >> 8) * odd;
-  }
-
-  BL_INLINE Ints total(i16 factor = 1) const {
-    return ((Ints(Words(pairs_) << 16) >> 16) + (Ints(pairs_) >> 16)) * factor;
-  }
+    return (Ints(sum << 16) >> 16) + (Ints(sum) >> 16);
 #endif
-
- private:
-  Shorts pairs_;
+  }
 };
 
+// Whether weights up to `greatest` are widened.
+constexpr bool is_wide([[maybe_unused]] int greatest) {
+#if defined(BL_AVX512)
+  return false;
+#elif defined(BL_AVX2)
+  return pairs_in_16_bits(greatest) == 0;  // vpmaddubsw would saturate
+#else
+  return true;
 #endif
+}
 
 }  // namespace bitlane

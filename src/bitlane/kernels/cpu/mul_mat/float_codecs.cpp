@@ -5,7 +5,7 @@ namespace bitlane {
 namespace {
 
 constexpr int GEMM_WIDTH = VECTOR_REGISTERS == 32 ? 12 : 6;
-constexpr int ROWS_AT_ONCE = 4, TOKENS_AT_ONCE = VECTOR_REGISTERS == 32 ? 4 : 2;
+constexpr int TOKENS_AT_ONCE = VECTOR_REGISTERS == 32 ? 4 : 3;
 
 void copy_runs(u8* records, const float* x, i64 runs, i64 width, bool) {
   for (i64 run = 0; run < runs; ++run)
@@ -14,59 +14,61 @@ void copy_runs(u8* records, const float* x, i64 runs, i64 width, bool) {
 
 // A tile's missing rows repeat its last.
 template <class T>
-BL_INLINE const T* row_of(const Tile& tile, i64 row) {
-  return reinterpret_cast<const T*>(tile.bytes + lesser(row, tile.rows - 1) * tile.row_bytes);
+BL_INLINE const T* row_of(const Tiles& tiles, int tile, int row) {
+  return reinterpret_cast<const T*>(tiles.bytes[tile] + lesser(row, tiles.rows[tile] - 1) * tiles.row_bytes);
 }
 
-// Here the lanes run along k, and are summed at the end.
+// A row of each tile at a time. Here the lanes run along k, and are summed at the end.
 template <class T, int TOKENS>
-void multiply_rows(Floats* sums, const Tile& tile, const float* x, i64 width) {
-  Floats products[TOKENS][LANES] = {};
-  for (int first = 0; first < tile.rows; first += ROWS_AT_ONCE) {
-    Floats partial[TOKENS][ROWS_AT_ONCE] = {};
-    const T* rows[ROWS_AT_ONCE];
-    for (int row = 0; row < ROWS_AT_ONCE; ++row) rows[row] = row_of<T>(tile, first + row);
-    const i64 ahead = ROWS_AT_ONCE * tile.row_bytes;
-    for_each_vector(tile.k, [&](u64 at, i64 count) BL_INLINE_LAMBDA {
-      BL_UNROLL for (int row = 0; row < ROWS_AT_ONCE; ++row) {
-        __builtin_prefetch(reinterpret_cast<const u8*>(rows[row] + at) + ahead, 0, 2);
-        const Floats weights = load(rows[row] + at, count);
-        BL_UNROLL for (int token = 0; token < TOKENS; ++token) partial[token][row] +=
+void multiply_rows(Floats* sums, const Tiles& tiles, const float* x, i64 width) {
+  Floats products[STREAMS][TOKENS][LANES] = {};
+  for (int lane = 0; lane < *tiles.rows; ++lane) {
+    Floats partial[STREAMS][TOKENS] = {};
+    const T* rows[STREAMS];
+    for (int tile = 0; tile < STREAMS; ++tile) rows[tile] = row_of<T>(tiles, lesser(tile, tiles.count - 1), lane);
+    for_each_vector(tiles.k, [&](u64 at, i64 count) BL_INLINE_LAMBDA {
+      BL_UNROLL for (int tile = 0; tile < STREAMS; ++tile) {
+        prefetch(rows[tile] + at + STREAM_AHEAD / sizeof(T));
+        const Floats weights = load(rows[tile] + at, count);
+        BL_UNROLL for (int token = 0; token < TOKENS; ++token) partial[tile][token] +=
             weights * load(x + (at / RUN * width + token) * RUN + at % RUN);
       }
     });
-    for (int token = 0; token < TOKENS; ++token)
-      for (int row = 0; row < ROWS_AT_ONCE; ++row) products[token][first + row] = partial[token][row];
+    BL_UNROLL for (int i = 0; i < STREAMS * TOKENS; ++i) products[i / TOKENS][i % TOKENS][lane] =
+        partial[i / TOKENS][i % TOKENS];
   }
-  for (int token = 0; token < TOKENS; ++token) sums[token] = sums_of(products[token]);
+  for (int tile = 0; tile < tiles.count; ++tile)
+    for (int token = 0; token < TOKENS; ++token) sums[tile * width + token] = sums_of(products[tile][token]);
 }
 
 template <class T>
-void multiply_tile(Floats* sums, const Tile& tile, const u8* records, i64 tokens) {
-  const float* x = reinterpret_cast<const float*>(records);
-  i64 token = 0;
-  for (; token + TOKENS_AT_ONCE <= tokens; token += TOKENS_AT_ONCE)
-    multiply_rows<T, TOKENS_AT_ONCE>(sums + token, tile, x + token * RUN, tokens);
-  for (; token + 2 <= tokens; token += 2) multiply_rows<T, 2>(sums + token, tile, x + token * RUN, tokens);
-  if (token < tokens) multiply_rows<T, 1>(sums + token, tile, x + token * RUN, tokens);
+void multiply_tiles(Floats* sums, const Tiles& tiles, const u8* records, i64 tokens) {
+  constexpr decltype(&multiply_rows<T, 1>) BY_COUNT[] = {multiply_rows<T, 1>, multiply_rows<T, 2>, multiply_rows<T, 3>,
+                                                         multiply_rows<T, 4>};
+  for (i64 token = 0; token < tokens; token += TOKENS_AT_ONCE)
+    BY_COUNT[lesser<i64>(TOKENS_AT_ONCE, tokens - token) - 1](
+        sums + token, tiles, reinterpret_cast<const float*>(records) + token * RUN, tokens);
 }
 
-// The panel is [column][position].
+// The panel is [column][tile].
 template <class T>
-void expand(void* panel, int position, const Tile& tile, i64 first, i64 count) {
-  Floats* columns = static_cast<Floats*>(panel) + position;
-  for_each_vector(count, [&](i64 at, i64 left) BL_INLINE_LAMBDA {
-    Floats square[LANES];
-    BL_UNROLL for (int row = 0; row < LANES; ++row) {
-      __builtin_prefetch(row_of<T>(tile, row) + first + at + count, 0, 2);
-      square[row] = load(row_of<T>(tile, row) + first + at, left);
-    }
-    transpose(square);
-    BL_UNROLL for (int column = 0; column < LANES; ++column) columns[(at + column) * PANEL_TILES] = square[column];
-  });
+void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
+  for (int tile = 0; tile < tiles.count; ++tile) {
+    Floats* columns = static_cast<Floats*>(panel) + tile;
+    for_each_vector(count, [&](i64 at, i64 left) BL_INLINE_LAMBDA {
+      Floats square[LANES];
+      BL_UNROLL for (int row = 0; row < LANES; ++row) {
+        const T* from = row_of<T>(tiles, tile, row) + first + at;
+        prefetch(from + count);
+        square[row] = load(from, left);
+      }
+      transpose(square);
+      BL_UNROLL for (int column = 0; column < LANES; ++column) columns[(at + column) * PANEL_TILES] = square[column];
+    });
+  }
 }
 
-void multiply_panel(Floats* sums, const void* panel, const u8* records, i64 count, bool fresh) {
+void multiply_panel(Floats* sums, const void* panel, const u8* records, i64 ahead, i64 count, bool fresh) {
   const Floats* column = static_cast<const Floats*>(panel);
   const float* run = reinterpret_cast<const float*>(records);
   Floats partial[GEMM_WIDTH * PANEL_TILES];
@@ -74,6 +76,7 @@ void multiply_panel(Floats* sums, const void* panel, const u8* records, i64 coun
   for (; count > 0; count -= RUN, run += GEMM_WIDTH * RUN) {
 #pragma GCC unroll 2
     for (const float* x = run; x < run + lesser<i64>(count, RUN); ++x, column += PANEL_TILES) {
+      prefetch(reinterpret_cast<const u8*>(run + (x - run) * GEMM_WIDTH) + ahead);
       BL_UNROLL for (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) partial[i] +=
           column[i % PANEL_TILES] * x[i / PANEL_TILES * RUN];
     }
@@ -90,7 +93,7 @@ constexpr Codec float_codec() {
       .gemm_width = GEMM_WIDTH,
       .slab = PANEL_BYTES / (PANEL_TILES * sizeof(Floats) * RUN) * RUN,
       .encode = copy_runs,
-      .multiply_tile = multiply_tile<T>,
+      .multiply_tiles = multiply_tiles<T>,
       .expand = expand<T>,
       .multiply_panel = multiply_panel,
   };

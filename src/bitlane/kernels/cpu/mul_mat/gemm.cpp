@@ -21,14 +21,18 @@ void multiply_band(const Product& product, i64 begin, i64 end, i64 first_group, 
     const bool last = first + count == weights.k;
     Floats* sums = static_cast<Floats*>(scratch) + PANEL_BYTES / sizeof(Floats);
     for (i64 tile = begin * PANEL_TILES; tile < end * PANEL_TILES; tile += PANEL_TILES) {
-      const i64 tiles = lesser<i64>(PANEL_TILES, weights.tiles() - tile);
-      for (int position = 0; position < PANEL_TILES; ++position)
-        codec.expand(panel, position, weights.tile(tile + lesser<i64>(position, tiles - 1)), first, count);
+      Tiles tiles = weights.select(tile, lesser(tile + PANEL_TILES, weights.tiles()));
+      const int real_tiles = std::exchange(tiles.count, PANEL_TILES);
+      // A lone last tile is taken twice: what the scratch memory holds might be subnormal, and slow.
+      if (real_tiles == 1) tiles.bytes[1] = tiles.bytes[0], tiles.rows[1] = tiles.rows[0];
+      codec.expand(panel, tiles, first, count);
       for (i64 group = first_group; group < end_group; ++group, sums += width * PANEL_TILES) {
-        codec.multiply_panel(sums, panel, product.records + group * group_bytes + first / RUN * run_bytes, count,
-                             first == 0);
-        for (i64 token = 0; last && token < lesser(width, tokens - group * width); ++token)
-          for (int position = 0; position < tiles; ++position)
+        const i64 finished = last ? lesser(width, tokens - group * width) : 0;
+        for (i64 token = 0; token < finished; ++token) product.expect(group * width + token, tile, PANEL_TILES);
+        const u8* records = product.records + group * group_bytes + first / RUN * run_bytes;
+        codec.multiply_panel(sums, panel, records, group_bytes, count, first == 0);
+        for (i64 token = 0; token < finished; ++token)
+          for (int position = 0; position < real_tiles; ++position)
             product.finish(group * width + token, tile + position, sums[token * PANEL_TILES + position]);
       }
     }

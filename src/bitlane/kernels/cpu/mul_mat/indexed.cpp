@@ -52,13 +52,14 @@ void mul_mat_indexed(Task task, Schedule schedule, i64 experts, i64 slots_per_ro
     for (i64 batch = begin / tiles; batch * tiles < end; ++batch) {
       const auto [expert, first, count] = schedule.batches[batch];
       const i32* slots = schedule.slots + first;
-      Floats* sums = static_cast<Floats*>(task.scratch);
-      const u8* records = gather_records(reinterpret_cast<u8*>(sums + count), product, slots, count, slots_per_row);
-      for (i64 i = 0; i < count; ++i) sums[i] = splat(__builtin_nanf(""));
-      for (i64 tile = greater<i64>(begin - batch * tiles, 0); tile < lesser(end - batch * tiles, tiles); ++tile) {
-        if (expert < experts)
-          product.weights.codec->multiply_tile(sums, product.weights.tile(tile, expert), records, count);
-        for (i64 i = 0; i < count; ++i) product.finish(slots[i], tile, sums[i]);
+      const i64 from = greater<i64>(begin - batch * tiles, 0), to = lesser(end - batch * tiles, tiles);
+      if (expert < experts) {
+        Floats* sums = static_cast<Floats*>(task.scratch);
+        u8* gathered = reinterpret_cast<u8*>(sums + STREAMS * count);
+        const u8* records = gather_records(gathered, product, slots, count, slots_per_row);
+        product.stream(expert, from, to, records, count, sums, [&](i64 i) { return slots[i]; });
+      } else if (from == 0) {
+        for (i64 i = 0; i < count; ++i) product.out.fill_with_nan(slots[i], product.weights.rows);
       }
     }
   });

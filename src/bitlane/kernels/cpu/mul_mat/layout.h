@@ -38,9 +38,11 @@ struct Layout {
   static constexpr int bits_before(int width) { return F::CODE_BITS & -2 * width; }
   static constexpr int plane(int width) { return CODES * bits_before(width) / 32; }
 
-  static constexpr int code_place(int code, int bit) {
-    int width = 8;
-    while (bit >= bits_before(width) + (F::CODE_BITS & width)) width /= 2;
+  // Counting down, a bit's number first differs from CODE_BITS at the width of the piece that it is in.
+  static constexpr int width_of_piece(int bit) { return std::bit_floor(u32(F::CODE_BITS ^ bit)); }
+
+  static BL_INLINE constexpr int code_place(u32 code, int bit) {
+    const int width = width_of_piece(bit);
     // Codebook entries are looked up in pairs, from the even bytes and from the odd ones.
     const int byte = OCTETS ? code % 2 * 2 + code / 2 % 2 : code % 4, in_byte = code / 4 * width;
     return 32 * (plane(width) + in_byte / 8) + 8 * byte + in_byte % 8 + bit - bits_before(width);
@@ -64,25 +66,27 @@ struct PackedBlock {
   using L = Layout<F>;
   const u8* bytes;
 
-  BL_INLINE Words word(int index) const { return load_as<Words>(bytes + index * VECTOR_BYTES); }
+  BL_INLINE Words word(i64 index, i64 later = 0) const {
+    return load_as<Words>(bytes + later * VECTOR_BYTES + index * VECTOR_BYTES);
+  }
   BL_INLINE const u8* d() const { return bytes + L::WORDS * VECTOR_BYTES; }
   BL_INLINE const u8* offset() const { return d() + F::D_BITS / 8 * LANES; }
 
-  BL_INLINE Words field(int place, int width) const {
+  BL_INLINE Ints field(int place, int width) const {
     Words value = word(place / 32) >> place % 32;
     if (place % 32 + width > 32) value |= word(place / 32 + 1) << (32 - place % 32);
-    return value & ((1u << width) - 1);
+    return Ints(value) & ((1 << width) - 1);
   }
 
   // Bits FIRST and up of a run's codes 4 * quad to 4 * quad + 3, a byte each.
   template <int FIRST = 0>
-  BL_INLINE Words codes(int run, int quad) const {
+  BL_INLINE Words codes(i64 run, int quad) const {
     Words value = {};
     BL_UNROLL for (int width = 8; width; width /= 2) {
       const int to = L::bits_before(width) - FIRST, run_bits = RUN_QUADS / F::SPAN * width;
       if (!(F::CODE_BITS & width) || to < 0 || to >= 8) continue;
       // Two terms, not one sum: for a run of whole words, the shift is then a constant.
-      const Words pieces = word(L::plane(width) + run * run_bits / 8 + quad * width / 8);
+      const Words pieces = word(L::plane(width) + quad * width / 8, run * run_bits / 8);
       const int from = run * run_bits % 8 + quad * width % 8;
       const Words moved = run_bits % 8 ? pieces >> from << to
                           : from > to  ? pieces >> (from - to)

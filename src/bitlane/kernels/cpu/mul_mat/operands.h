@@ -40,10 +40,17 @@ struct Weights {
   BL_INLINE i64 tiles() const { return ceil_div<i64>(rows, LANES); }
   BL_INLINE i64 runs() const { return ceil_div<i64>(k, RUN); }
 
-  BL_INLINE Tile tile(i64 index, i64 expert = 0) const {
-    const i64 first = index * LANES;
-    return {bytes + expert * expert_bytes + first * row_bytes, tables, lesser<i64>(LANES, rows - first), row_bytes, k};
+  // Tiles `begin`, `begin + step` and so on, before `end`.
+  BL_INLINE Tiles select(i64 begin, i64 end, i64 step = 1, i64 expert = 0) const {
+    Tiles selected{tables, row_bytes, k};
+    for (i64 tile = begin; tile < end; tile += step) {
+      selected.bytes[selected.count] = bytes + expert * expert_bytes + tile * LANES * row_bytes;
+      selected.rows[selected.count++] = lesser<i64>(LANES, rows - tile * LANES);
+    }
+    return selected;
   }
+
+  BL_INLINE Tiles tile(i64 index, i64 expert = 0) const { return select(index, index + 1, 1, expert); }
 };
 
 // out = records times weights + residual
@@ -53,9 +60,30 @@ struct Product {
   FloatRows out;
   Rows<const float> residual;
 
+  // Stores that miss the cache wait for one another, and prefetches do not.
+  BL_INLINE void expect(i64 token, i64 tile, int tiles) const {
+    for (i64 row = tile * LANES; row < (tile + tiles) * LANES; row += LINE_FLOATS) {
+      out.with_row(token, [&](auto* to) BL_INLINE_LAMBDA { __builtin_prefetch(to + row, 1); });
+      if (residual) __builtin_prefetch(residual[token] + row);
+    }
+  }
+
   BL_INLINE void finish(i64 token, i64 tile, Floats sums) const {
     const i64 row = tile * LANES, count = weights.rows - row;
     out.put(token, row, residual ? sums + load(residual[token] + row, count) : sums, count);
+  }
+
+  // Tiles `begin` to `end` times the `tokens` of `x`. Token i has row_of(i) of the output.
+  template <class RowOf>
+  BL_INLINE void stream(i64 expert, i64 begin, i64 end, const u8* x, i64 tokens, Floats* sums, RowOf row_of) const {
+    const i64 step = ceil_div<i64>(end - begin, STREAMS);
+    for (i64 first = begin; first < begin + step; ++first) {
+      const Tiles tiles = weights.select(first, end, step, expert);
+      weights.codec->multiply_tiles(sums, tiles, x, tokens);
+      for (int tile = 0; tile < tiles.count; ++tile)
+        for (i64 token = 0; token < tokens; ++token)
+          finish(row_of(token), first + tile * step, sums[tile * tokens + token]);
+    }
   }
 };
 

@@ -7,66 +7,87 @@
 namespace bitlane {
 namespace {
 
-BL_INLINE Words rotate_left(Words words, int bits) { return words << bits | words >> (-bits & 31); }
+// Neighbouring moves often meet in one word. Several blocks at a time hide that wait.
+constexpr int BLOCKS = 4;
+using Stage = Words[MOST_BLOCK_WORDS][BLOCKS];
 
-// Copies from `packed` to `file` if UNPACK, else the other way.
-template <bool UNPACK>
-BL_INLINE void transfer(void* packed, void* file, int bytes) {
-  void *to = UNPACK ? file : packed, *from = UNPACK ? packed : file;
-  if (bytes == 4) store_as(to, load_as<u32>(from));
-  if (bytes == 2) store_as(to, load_as<u16>(from));
-  if (bytes == 1) store_as(to, load_as<u8>(from));
+BL_INLINE Words rotate_left(Words words, Words bits) { return words << bits | words >> (-bits & 31); }
+
+template <bool STORE, class T>
+BL_INLINE void transfer(void* staged, u8* memory) {
+  STORE ? store_as(memory, load_as<T>(staged)) : store_as(staged, load_as<T>(memory));
 }
 
-template <bool UNPACK>
-void convert_block(const BitMoves& moves, u8* packed, u8* file, i64 rows, i64 row_bytes) {
-  u32 file_words[MOST_BLOCK_WORDS][LANES], narrow[2][LANES] = {};
-  Words words[MOST_BLOCK_WORDS];
-  const int whole = moves.source_bytes / 4;
-  const auto transfer_rows = [&] {
-    for (i64 row = 0; row < rows; ++row)
-      for (int word = 0; word < whole; ++word)
-        transfer<UNPACK>(&file_words[word][row], file + row * row_bytes + 4 * word, 4);
-    for (i64 row = 0; row < rows; ++row)
-      transfer<UNPACK>(&file_words[whole][row], file + row * row_bytes + 4 * whole, moves.source_bytes % 4);
-  };
-  const auto transfer_narrow = [&] {
-    u8 *d = packed + moves.words * VECTOR_BYTES, *offset = d + moves.d_bytes * LANES;
-    for (int lane = 0; lane < LANES; ++lane)
-      transfer<UNPACK>(d + lane * moves.d_bytes, &narrow[0][lane], moves.d_bytes);
-    for (int lane = 0; lane < LANES; ++lane) transfer<UNPACK>(offset + 2 * lane, &narrow[1][lane], moves.offset_bytes);
-  };
+// Between the first `count` lanes of a word, and items of `bytes` that lie `stride` apart in memory.
+template <bool STORE>
+BL_INLINE void transfer_lanes(Words& word, u8* memory, int bytes, i64 stride, int count) {
+  u32* lanes = reinterpret_cast<u32*>(&word);
+  for (int lane = 0; bytes == 4 && lane < count; ++lane) transfer<STORE, u32>(lanes + lane, memory + lane * stride);
+  for (int lane = 0; bytes == 2 && lane < count; ++lane) transfer<STORE, u16>(lanes + lane, memory + lane * stride);
+  for (int lane = 0; bytes == 1 && lane < count; ++lane) transfer<STORE, u8>(lanes + lane, memory + lane * stride);
+}
 
-  for (int word = 0; word <= whole; ++word) store_as(file_words[word], Words{});
-  for (int word = 0; word < moves.words; ++word)
-    words[word] = UNPACK ? load_as<Words>(packed + word * VECTOR_BYTES) : Words{};
-  if constexpr (UNPACK)
-    transfer_narrow();
-  else
-    transfer_rows();
-  __builtin_memcpy(words + moves.words, narrow, sizeof narrow);
-  for (int i = 0; i < moves.count; ++i) {
-    const auto [mask, from, to, rotation] = moves.moves[i];
-    const Words in_file = load_as<Words>(file_words[from]);
-    if constexpr (UNPACK) store_as(file_words[from], in_file | (rotate_left(words[to], -rotation & 31) & mask));
-    if constexpr (!UNPACK) words[to] |= rotate_left(in_file & mask, rotation);
+// A few neighbouring blocks of one tile.
+struct Blocks {
+  const BitMoves& moves;
+  u8 *file, *packed;
+  i64 count, row_bytes;
+  int rows;
+
+  template <bool STORE>
+  BL_INLINE void transfer_file(Stage& words) const {
+    const int size = moves.source_bytes;
+    for (int block = 0; block < count; ++block) {
+      u8* first = file + block * size;
+      for (int word = 0; word < size / 4; ++word)
+        transfer_lanes<STORE>(words[word][block], first + 4 * word, 4, row_bytes, rows);
+      transfer_lanes<STORE>(words[size / 4][block], first + size / 4 * 4, size % 4, row_bytes, rows);
+    }
   }
-  if constexpr (UNPACK) return transfer_rows();
-  for (int word = 0; word < moves.words; ++word) store_as(packed + word * VECTOR_BYTES, words[word]);
-  __builtin_memcpy(narrow, words + moves.words, sizeof narrow);
-  transfer_narrow();
-}
+
+  template <bool STORE>
+  BL_INLINE void transfer_packed(Stage& words) const {
+    u8* next = packed;
+    for (int block = 0; block < count; ++block) {
+      int word = 0;
+      for (; word < moves.words; ++word, next += VECTOR_BYTES) transfer<STORE, Words>(&words[word][block], next);
+      for (const int bytes : {moves.d_bytes, moves.offset_bytes}) {
+        transfer_lanes<STORE>(words[word++][block], next, bytes, bytes, LANES);
+        next += bytes * LANES;
+      }
+    }
+  }
+
+  template <bool UNPACK>
+  void convert() const {
+    Stage in_file, in_tile;
+    __builtin_memset(in_file, 0, (moves.source_bytes / 4 + 1) * sizeof *in_file);
+    __builtin_memset(in_tile, 0, (moves.words + 2) * sizeof *in_tile);
+    UNPACK ? transfer_packed<false>(in_tile) : transfer_file<false>(in_file);
+    for (int i = 0; i < moves.count; ++i) {
+      const auto [mask, from, to, rotation] = moves.moves[i];
+      const Words bits = broadcast(UNPACK ? -rotation & 31 : rotation);
+      BL_UNROLL for (int block = 0; block < BLOCKS; ++block) {
+        if constexpr (UNPACK) in_file[from][block] |= rotate_left(in_tile[to][block], bits) & mask;
+        if constexpr (!UNPACK) in_tile[to][block] |= rotate_left(in_file[from][block] & mask, bits);
+      }
+    }
+    UNPACK ? transfer_file<true>(in_file) : transfer_packed<true>(in_tile);
+  }
+};
 
 template <bool UNPACK>
 void convert(Task task, Weights weights, u8* file, i64 experts) {
   const BitMoves& moves = weights.codec->bit_moves();
   const i64 blocks = weights.k / moves.weights, row_bytes = blocks * moves.source_bytes, tiles = weights.tiles();
   for (i64 index = task.begin(experts * tiles); index < task.end(experts * tiles); ++index) {
-    const Tile tile = weights.tile(index % tiles, index / tiles);
+    const Tiles tile = weights.tile(index % tiles, index / tiles);
     u8* rows = file + (index / tiles * weights.rows + index % tiles * LANES) * row_bytes;
-    for (i64 block = 0; block < blocks; ++block) {
-      u8* packed = const_cast<u8*>(tile.bytes) + block * weights.codec->block_bytes * LANES;
-      convert_block<UNPACK>(moves, packed, rows + block * moves.source_bytes, tile.rows, row_bytes);
+    for (i64 block = 0; block < blocks; block += BLOCKS) {
+      u8* packed = const_cast<u8*>(*tile.bytes) + block * weights.codec->block_bytes * LANES;
+      Blocks{moves,     rows + block * moves.source_bytes, packed, lesser<i64>(BLOCKS, blocks - block), row_bytes,
+             *tile.rows}
+          .convert<UNPACK>();
     }
   }
 }

@@ -12,9 +12,24 @@ namespace bitlane {
 BL_INLINE float peak_of(const float* x, int count) {
   constexpr i32 LEAST = 7 << 23;  // 2^-120, whose ratio to ACTIVATION_PEAK is still finite
   i32 peak = LEAST;
-#pragma GCC unroll 1
+  BL_NO_UNROLL
   for (int i = 0; i < count; ++i) peak = greater(peak, bit_cast<i32>(x[i]) & 0x7FFFFFFF);
   return bit_cast<float>(peak);
+}
+
+using RunPairs = Vector<i16, RUN / 2>;
+
+// From the sums of each quad's two halves, those over each QUADS quads.
+template <int QUADS>
+BL_INLINE RunPairs sums_of_halves(RunPairs halves) {
+  if constexpr (QUADS == 1) {
+    return halves;
+  } else {
+    constexpr int H = QUADS / 2;
+    const auto sums = Vector<u32, RUN_QUADS>(sums_of_halves<H>(halves));
+    return RunPairs(sums) +
+           RunPairs(__builtin_shufflevector(sums, sums, H, 1 ^ H, 2 ^ H, 3 ^ H, 4 ^ H, 5 ^ H, 6 ^ H, 7 ^ H));
+  }
 }
 
 template <class S, int ZERO, bool INTERLEAVED>
@@ -22,18 +37,20 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
   constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to an integer, and leaves that in the low bits
   const float inverse = ACTIVATION_PEAK / peak;
   i8 rounded[RUN], slots[RUN];
-#pragma GCC unroll 1
+  BL_NO_UNROLL
   for (int i = 0; i < RUN; ++i) rounded[i] = i8(bit_cast<i32>(x[i] * inverse + ROUNDER));
   BL_UNROLL for (int slot = 0; slot < RUN; ++slot) slots[slot] = rounded[weight_in_slot<INTERLEAVED>(slot)];
-  __builtin_memcpy(record.quads, slots, RUN);
+  const RunPairs bytes = load_as<RunPairs>(slots), even = bytes << 8 >> 8, odd = bytes >> 8;
+  store_as(record.quads[0], S::WIDE ? even : bytes);
+  if constexpr (S::WIDE) store_as(record.quads[1], odd);
   record.scale = peak * (1.0f / ACTIVATION_PEAK);
 
-  constexpr int SUMMED = RUN / S::SUMS, FACTOR = S::NIBBLES ? -ZERO / 16 : -ZERO;
+  constexpr int SUMMED_QUADS = RUN_QUADS / S::SUMS;
+  const RunPairs halves = sums_of_halves<SUMMED_QUADS>(even + odd);
   BL_UNROLL for (int sum = 0; sum < S::SUMS; ++sum) {
-    int halves[2] = {};
-    BL_UNROLL for (int slot = 0; slot < SUMMED; ++slot) halves[slot / 2 % 2] += slots[sum * SUMMED + slot];
+    const int first = halves[2 * sum * SUMMED_QUADS], second = halves[2 * sum * SUMMED_QUADS + 1];
     record.sums[sum] =
-        S::MINS ? bit_cast<u32>(float(halves[0] + halves[1])) : Dot::start(FACTOR * halves[0], FACTOR * halves[1]);
+        S::MINS ? bit_cast<u32>(float(first + second)) : Dot<S::WIDE>::worth(-ZERO * first, -ZERO * second);
   }
 }
 

@@ -8,11 +8,11 @@ namespace bitlane {
 namespace {
 
 // Writes `count` rows of a tile, from its row `lane` on, to the rows of `out` from `row` on.
-void decode_rows(const Task& task, FloatRows out, i64 row, const Codec& codec, const Tile& tile, i64 lane, i64 count) {
+void decode_rows(const Task& task, FloatRows out, i64 row, const Codec& codec, const Tiles& tile, i64 lane, i64 count) {
   Floats* columns = static_cast<Floats*>(task.scratch) + PANEL_BYTES / sizeof(Floats);
   for (i64 first = 0; first < tile.k; first += SUPER_BLOCK) {
     const i64 size = lesser<i64>(SUPER_BLOCK, tile.k - first);
-    codec.expand(task.scratch, 0, tile, first, size);
+    codec.expand(task.scratch, tile, first, size);
     codec.panel_columns(columns, task.scratch, size);
     for (i64 at = 0; at < size; at += LANES) {
       transpose(reinterpret_cast<Floats(&)[LANES]>(columns[at]));
@@ -24,8 +24,8 @@ void decode_rows(const Task& task, FloatRows out, i64 row, const Codec& codec, c
 void dequantize(Task task, FloatRows out, Weights weights, i64 experts) {
   const i64 tiles = weights.tiles();
   for (i64 index = task.begin(experts * tiles); index < task.end(experts * tiles); ++index) {
-    const Tile tile = weights.tile(index % tiles, index / tiles);
-    decode_rows(task, out, index / tiles * weights.rows + index % tiles * LANES, *weights.codec, tile, 0, tile.rows);
+    const Tiles tile = weights.tile(index % tiles, index / tiles);
+    decode_rows(task, out, index / tiles * weights.rows + index % tiles * LANES, *weights.codec, tile, 0, *tile.rows);
   }
 }
 

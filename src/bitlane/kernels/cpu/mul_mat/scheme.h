@@ -9,32 +9,30 @@
 
 namespace bitlane {
 
-// GROUP weights share a scale; a Dot takes DEPTH quads; with NIBBLES, the two halves of a byte have a Dot each.
-template <int GROUP, int DEPTH_, bool MINS_, bool NIBBLES_>
+// GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's.
+template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_>
 struct Scheme {
-  static constexpr bool MINS = MINS_, NIBBLES = NIBBLES_;
+  static constexpr bool MINS = MINS_, WIDE = WIDE_;
   static constexpr int DEPTH = DEPTH_, GROUPS = RUN / GROUP, GROUP_QUADS = GROUP / QUAD;
-  static constexpr int SUMS = MINS ? GROUPS : RUN_QUADS / DEPTH, PARTS = NIBBLES ? 2 : 1;
+  static constexpr int SUMS = MINS ? GROUPS : RUN_QUADS / DEPTH, PARTS = WIDE ? 2 : 1;
 
   struct Record {
-    u32 quads[RUN_QUADS];
+    u32 quads[PARTS][RUN_QUADS];
     float scale;
     u32 sums[SUMS];  // a float for each group with MINS, else the start of each Dot
   };
 
   struct Run {
-    Words quads[RUN_QUADS][PARTS];  // the high nibbles first
+    Words quads[RUN_QUADS][PARTS];
     Floats scale[GROUPS];
     Floats bias[MINS ? GROUPS : 0];
 
     BL_INLINE void set(int quad, Words weights) {
-      quads[quad][0] = NIBBLES ? weights >> 4 & LOW_NIBBLES : weights;
-      if constexpr (NIBBLES) quads[quad][1] = weights & LOW_NIBBLES;
+      quads[quad][0] = WIDE ? weights & EVEN_BYTES : weights;
+      if constexpr (WIDE) quads[quad][1] = Words(Shorts(weights) >> 8);
     }
 
-    BL_INLINE Words get(int quad) const {
-      return NIBBLES ? quads[quad][0] << 4 | quads[quad][PARTS - 1] : quads[quad][0];
-    }
+    BL_INLINE Words get(int quad) const { return WIDE ? quads[quad][0] | quads[quad][PARTS - 1] << 8 : quads[quad][0]; }
   };
 
   // sums[token][tile] += runs[tile] times x[token]. Unless SCALED, the activations' scale is left to the caller.
@@ -47,7 +45,7 @@ struct Scheme {
       BL_UNROLL for (int token = 0; token < TOKENS; ++token) {
         BL_UNROLL for (int tile = 0; tile < TILES; ++tile) {
           Floats value = SCALED ? -Floats{} : sums[token][tile];  // adding to -0 compiles to nothing
-          value += __builtin_convertvector(totals[token][tile], Floats) * runs[tile].scale[group];
+          value += to_floats(totals[token][tile]) * runs[tile].scale[group];
           if constexpr (MINS) value += runs[tile].bias[group] * bit_cast<float>(x[token].sums[group]);
           sums[token][tile] = SCALED ? sums[token][tile] + value * x[token].scale : value;
         }
@@ -58,17 +56,15 @@ struct Scheme {
  private:
   template <int TOKENS, int TILES>
   static BL_INLINE void add_dots(Ints (&totals)[TOKENS][TILES], const Run* runs, const Record* x, int first) {
-    Dot dots[TOKENS][TILES][PARTS];
-    BL_UNROLL for (int quad = first; quad < first + DEPTH; ++quad) {
+    Dot<WIDE> dots[TOKENS][TILES];
+    BL_UNROLL for (int step = 0; step < DEPTH * PARTS; ++step) {
+      const int quad = first + step / PARTS, part = step % PARTS;
       BL_UNROLL for (int token = 0; token < TOKENS; ++token) {
-        const Words activations = broadcast(x[token].quads[quad]);
         BL_UNROLL for (int tile = 0; tile < TILES; ++tile) {
-          BL_UNROLL for (int part = 0; part < PARTS; ++part) {
-            Dot& dot = dots[token][tile][part];
-            if (quad == first) dot.reset(MINS || part ? 0 : x[token].sums[first / DEPTH]);
-            dot.add(runs[tile].quads[quad][part], activations);
-            if (quad == first + DEPTH - 1) totals[token][tile] += dot.total(NIBBLES && !part ? 16 : 1);
-          }
+          Dot<WIDE>& dot = dots[token][tile];
+          if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
+          dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
+          if (step == DEPTH * PARTS - 1) totals[token][tile] += dot.total();
         }
       }
     }
@@ -76,8 +72,10 @@ struct Scheme {
 };
 
 // The scheme for groups of GROUP levels from -ZERO to TOP.
-template <int GROUP, int ZERO, int TOP, bool NIBBLES = needs_nibbles(ZERO + TOP)>
-using SchemeFor = Scheme<GROUP, lesser(GROUP / QUAD, dot_depth(NIBBLES ? 15 : greater(ZERO, TOP))), ZERO == 0, NIBBLES>;
+template <int GROUP, int ZERO, int TOP, bool WIDE = is_wide(ZERO + TOP)>
+using SchemeFor =
+    Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::IN_PAIRS ? pairs_in_16_bits(greater(ZERO, TOP)) : RUN_QUADS),
+           ZERO == 0, WIDE>;
 
 // Which weight of a run sits in byte `slot` of its quads. If INTERLEAVED, each eight go even ones first.
 template <bool INTERLEAVED>

@@ -8,10 +8,7 @@ void mul_mat_stream(Task task, i64 tokens, List<Product> products) {
   Floats* sums = static_cast<Floats*>(task.scratch);
   const auto tiles_of = [](const Product& product) { return product.weights.tiles(); };
   for_share(task, products, tiles_of, [&](const Product& product, i64 begin, i64 end) {
-    for (i64 tile = begin; tile < end; ++tile) {
-      product.weights.codec->multiply_tile(sums, product.weights.tile(tile), product.records, tokens);
-      for (i64 token = 0; token < tokens; ++token) product.finish(token, tile, sums[token]);
-    }
+    product.stream(0, begin, end, product.records, tokens, sums, [](i64 token) { return token; });
   });
 }
 
