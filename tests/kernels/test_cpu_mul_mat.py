@@ -1,0 +1,82 @@
+"""What the op cases leave out: every bit pattern, the greatest sums, and how the work is shared out."""
+
+import numpy as np
+import pytest
+
+import bitlane as bl
+from bitlane.backends import open_device
+from bitlane.harness.case import Inputs, random_weights
+from bitlane.harness.cases import weights as cases
+from bitlane.harness.check import check, link, nmse
+from bitlane.quants import FORMATS
+
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
+
+
+@each_format
+def test_any_bytes_survive_packing_and_decode_as_gguf_does(cpu, format):
+    blocks = np.random.default_rng(0).integers(0, 256, (2, 19, 9 * format.block_bytes), np.uint8)
+    weight = bl.QTensor.from_blocks(blocks, format.name, device=cpu.name)
+    np.testing.assert_array_equal(weight.to_blocks(), blocks)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(weight.dequantize(), format.decode(blocks))
+
+
+@each_format
+def test_packed_weights_are_hardly_larger_than_the_file(cpu, format):
+    weight = cpu.pack(format, np.zeros((32, format.block_bytes), np.uint8))
+    assert weight.buffer.nbytes <= 1.05 * weight.nbytes
+
+
+@each_format
+def test_the_greatest_sums_do_not_overflow(cpu, format):
+    """Blocks of one repeated byte have the extreme levels, and activations of +-1 are the extreme int8."""
+    ordinary = random_weights(format.name, (1, format.block_weights))[0]
+    with np.errstate(all="ignore"):
+        spoiled = format.decode(np.where(np.eye(format.block_bytes), np.uint8(0xFF), ordinary))
+        is_exponent = ~np.isfinite(spoiled).all(-1)
+        blocks = np.where(is_exponent, ordinary, np.arange(256, dtype=np.uint8)[:, None])
+        values = format.decode(blocks).astype(np.float64)
+    finite = np.isfinite(values).all(-1)
+    blocks, values = blocks[finite], values[finite]
+    x = np.vstack([np.ones_like(values[0]), -np.ones_like(values[0]), np.sign(values)])
+    actual = bl.mul_mat(bl.QTensor.from_blocks(blocks, format.name, device=cpu.name), x.astype(np.float32))
+    assert (np.abs(actual - x @ values.T) <= 1e-4 * np.abs(values).sum(-1) + 1e-30).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "kernel"),
+    [("IQ3_S", 1, "vector"), ("IQ3_S", 8, "batch"), ("IQ3_S", 64, "gemm"), ("BF16", 4, "batch"), ("BF16", 64, "gemm")],
+)
+def test_the_count_of_tokens_picks_the_regime(cpu, kind, tokens, kernel):
+    assert check(cases.product(kind, 32, 256, tokens), cpu).kernels == (f"mul_mat_{kernel}",)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(cases.fused({"Q4_K": 300, "Q8_0": 7, "IQ2_XS": 90}, 1280, n, norm=1280) for n in (1, 7, 600)),
+        cases.product("F16", 210, 1001, 600),
+        cases.indexed("Q4_0", 5, 2, 100, 256, 300, "up"),
+    ],
+    ids=str,
+)
+def test_any_count_of_threads_gives_the_same_bits(cpu, case):
+    def run(device):
+        (node,) = Inputs(device, []).build(case)
+        link([node], device).run()
+        return np.concatenate([device.download(out) for out in node.outs], -1)
+
+    assert check(case, cpu).status == "OK"
+    np.testing.assert_array_equal(*(run(open_device(f"cpu@{cpu.isa}", threads)) for threads in (1, 5)))
+
+
+@pytest.mark.parametrize("tokens", [1, 20])
+@pytest.mark.parametrize("k", [0, 1, 1_100_000])
+def test_float_rows_of_any_length(k, tokens):
+    rng = np.random.default_rng(0)
+    weight, x = (
+        rng.standard_normal((3, k), np.float32),
+        np.broadcast_to(rng.standard_normal(k, np.float32), (tokens, k)),
+    )
+    assert nmse(bl.mul_mat(weight, x), x @ weight.T) < 1e-8
