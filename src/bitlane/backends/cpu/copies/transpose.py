@@ -1,13 +1,16 @@
 """Transposed inputs."""
 
 import math
+from collections.abc import Sequence
 
 from bitlane.backends.copies import Route, take_path
 from bitlane.backends.cpu.copies.arguments import (
     LEAST_BYTES,
     MOST_AXES,
     VECTOR_BYTES,
+    fitted,
     move_argument,
+    move_list,
     should_stream,
     tasks_for,
 )
@@ -26,12 +29,21 @@ def _gate(move: Move, cpu: Cpu) -> Refusal | None:
     return unless(fits, "it is narrower than a vector") or unless(2 + len(outer) <= MOST_AXES, "it has too many axes")
 
 
+def _take(stage: Stage, cpu: Cpu) -> Sequence[Move] | Refusal:
+    tiled = take_path(Path.TRANSPOSE, _gate)(stage, cpu)
+    if isinstance(tiled, Refusal):
+        return tiled
+    # Riders are copied run by run, in as many tasks as suit the tiles.
+    narrow = (move for move in stage.moves if move.path is Path.GENERAL and move.to.shape[-1] > 1)
+    return [*tiled, *(move for move in narrow if move.to.nbytes <= tiled[0].to.nbytes)]
+
+
 def _cut(axis: Axis, tile: int, least: int) -> Axis:
     """The axis of the tiles. A remainder of less than `least` joins the last tile."""
     return axis.in_steps_of(tile, axis.size - least + 1)
 
 
-def _call(move: Move, cpu: Cpu) -> Call:
+def _call(move: Move, riders: Sequence[Move], cpu: Cpu) -> Call:
     word = move.word
     x, y, *outer = move.transposed_axes()
     height = min(y.size, SOURCE_RUN_BYTES // word)
@@ -41,12 +53,14 @@ def _call(move: Move, cpu: Cpu) -> Call:
     pitch = (ceil_div(width * word + SQUARE_BYTES, LINE) | 1) * LINE
     tasks = min(math.prod(axis.size for axis in tiles), tasks_for(move.to.nbytes, cpu))
     sides = (x, width, tiles[0].size), (y, height, tiles[1].size)
-    streams = should_stream([move])
-    return call(f"tiled_transpose_{word}", tasks, move_argument(move, tiles), *sides, pitch, streams)
+    arguments = move_argument(move, tiles), *sides, pitch, should_stream([move]), move_list(fitted(riders), word=1)
+    return call(f"tiled_transpose_{word}", tasks, *arguments)
 
 
 def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
-    return [_call(move, cpu) for move in stage.moves]
+    largest, *others = sorted((m for m in stage.moves if m.path is Path.TRANSPOSE), key=lambda move: -move.to.nbytes)
+    riders = [move for move in stage.moves if move.path is not Path.TRANSPOSE]
+    return [_call(largest, riders, cpu), *(_call(move, [], cpu) for move in others)]
 
 
-TRANSPOSE = Route(Path.TRANSPOSE, take_path(Path.TRANSPOSE, _gate), _plan, LEAST_BYTES, LEAST_BYTES)
+TRANSPOSE = Route(Path.TRANSPOSE, _take, _plan, LEAST_BYTES, LEAST_BYTES)

@@ -1,6 +1,5 @@
 // Copies runs that are dense on both sides. Axis 0 counts a run's bytes, and a task owns an even share of the bytes of
 // every move, so one long run is shared out as well as many short ones.
-#include "cpu/copies/move.h"
 #include "cpu/copies/runs.h"
 
 namespace bitlane {

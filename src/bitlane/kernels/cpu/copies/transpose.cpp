@@ -2,10 +2,9 @@
 //
 // Rows that lie a power of two apart share a few cache sets, so neither side can keep a tile in the cache. The tile is
 // built in scratch memory instead: each source line is read once, and each destination line is written once and whole.
-// A task owns a run of tiles.
+// A task owns a run of tiles, and the same share of the riders: narrow inputs, whose rows share lines with the tiles'.
 #include <utility>
 
-#include "cpu/copies/move.h"
 #include "cpu/copies/runs.h"
 
 namespace bitlane {
@@ -64,7 +63,7 @@ struct Side {
 
 // Axes 0 and 1 of `tiles` count the tiles along x and y.
 template <int WORD>
-void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool streams) {
+void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool streams, List<Move> riders) {
   constexpr i64 STEP_X = SQUARE_BYTES / WORD, STEP_Y = VECTOR_BYTES / WORD;
   u8* const scratch = static_cast<u8*>(task.scratch);
   const i64 stride = x.axis.from_stride;
@@ -74,11 +73,14 @@ void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool stre
     // A last step that would stick out moves back, and does some words twice.
     for (i64 next_x = 0; next_x < width; next_x += STEP_X) {
       const i64 at_x = lesser(next_x, width - STEP_X);
+      // Past the end of x, the rows ahead are those of the next tiles along y.
+      const i64 laps = (tile.index[0] * x.tile + at_x + READ_AHEAD) / x.axis.size;
+      const i64 ahead = (READ_AHEAD - laps * x.axis.size) * stride + laps * y.tile * WORD;
       for (i64 next_y = 0; next_y < height; next_y += STEP_Y) {
         const i64 at_y = lesser(next_y, height - STEP_Y);
         const u8* from = tile.from + at_x * stride + at_y * WORD;
         if (next_y * WORD % LINE == 0)
-          for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(from + (READ_AHEAD + row) * stride, 0, 2);
+          for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(from + ahead + row * stride, 0, 2);
         transpose_squares<WORD>(scratch + at_y * pitch + at_x * WORD, pitch, from, stride);
       }
     }
@@ -92,6 +94,7 @@ void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool stre
     }
   }
   if (streams) finish_streaming();
+  row_copy(task, riders, false);
 }
 
 }  // namespace bitlane
