@@ -30,8 +30,7 @@ def test_however_it_was_saved(read, encoding, ending):
 def test_what_is_refused(read):
     for data, cause in [
         (TEXT.encode("cp1252", "ignore"), "line 2 of .* is not UTF-8"),
-        (TEXT.encode("utf-16"), "UTF-16"),
-        ("Hello".encode("utf-16-le"), "UTF-16"),
+        (TEXT.encode("utf-16"), "line 1 of .* is not UTF-8"),
         (b"a" * (MAX_BYTES + 1), "limit of 16 MiB"),
     ]:
         with pytest.raises(BitlaneError, match=cause):

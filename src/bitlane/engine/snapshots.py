@@ -17,6 +17,8 @@ class Snapshots:
         self._states = states
         self._stores = {device: device.allocate(SNAPSHOTS * s.nbytes, Role.STATE) for device, s in states.items()}
         self._slots: dict[int, int] = {}  # by position
+        for device, store in self._stores.items():  # take the pages now, so that memory does not grow with the text
+            device.clear(store.address, store.nbytes)
 
     @property
     def latest(self) -> int:

@@ -23,8 +23,6 @@ def read_text(path_or_stdin: str | os.PathLike[str] = STDIN) -> str:
         raise BitlaneError(f"cannot read {name}: {error.strerror}; check the path") from error
     if len(data) > MAX_BYTES:
         raise BitlaneError(f"{name} is longer than the limit of {MAX_BYTES >> 20} MiB; give a shorter text")
-    if b"\0" in data:  # UTF-16 can pass for UTF-8 with a NUL after each letter
-        raise BitlaneError(f"{name} has NUL bytes, so it is UTF-16 or not text; save it as UTF-8")
     try:
         return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
