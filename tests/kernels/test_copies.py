@@ -70,11 +70,8 @@ def test_the_general_path_gives_the_same_bits(path, device):
 
 
 @pytest.mark.parametrize("channels", CHANNELS)
-def test_gates_weigh_the_size_of_the_work(channels, device):
-    assert kernel_that_passes(conv_input(channels, 1), device) == Path.GENERAL
-    for tokens in WIDTHS[1:3]:
-        expected = Path.GENERAL if device.is_gpu else Path.TRANSPOSE
-        assert kernel_that_passes(conv_input(channels, tokens), device) == expected
+def test_small_work_stays_on_the_general_path(channels, device):
+    assert {kernel_that_passes(conv_input(channels, tokens), device) for tokens in WIDTHS[:3]} == {Path.GENERAL}
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -9,10 +9,9 @@ from bitlane.tensor.moves import Axis, Move
 
 MOST_AXES = 8
 VECTOR_BYTES = {"avx512": 64, "avx2": 32, "portable": 16}
-LEAST_BYTES = 2048  # below this a call's own cost is all that counts, and the general kernel's is the least
 LEAST_BYTES_PER_THREAD, LEAST_BYTES_PER_EXTRA_TASK = 48 << 10, 512 << 10
 # A destination this large would not stay in the cache beside its source, so it is written past the cache.
-LEAST_STREAMED_BYTES = 12 << 20
+LEAST_STREAMED_BYTES = 8 << 20
 
 
 def tasks_for(nbytes: int, cpu: Cpu) -> int:

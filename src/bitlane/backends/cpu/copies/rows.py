@@ -2,7 +2,6 @@
 
 from bitlane.backends.copies import Route, take_path
 from bitlane.backends.cpu.copies.arguments import (
-    LEAST_BYTES,
     fitted,
     move_list,
     should_stream,
@@ -11,6 +10,7 @@ from bitlane.backends.cpu.copies.arguments import (
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.tensor.moves import Path, Stage
 
+LEAST_BYTES = 2048  # below this a call's own cost is all that counts, and the general kernel's is the least
 # A shorter run has too many lines that it only partly covers.
 LEAST_STREAMED_RUN_BYTES = 1024
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from bitlane.backends.copies import MISFITS, Route
-from bitlane.backends.cpu.copies.arguments import LEAST_BYTES, VECTOR_BYTES, tasks_for
+from bitlane.backends.cpu.copies.arguments import VECTOR_BYTES, tasks_for
 from bitlane.backends.cpu.copies.general import plan_general
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.kernel import Refusal, unless
@@ -16,7 +16,7 @@ from bitlane.tensor import ceil_div
 from bitlane.tensor.moves import Move, Path, ShortRows, Stage
 
 LANE_BYTES = {"avx512": 64, "avx2": 16, "portable": 1}  # within which a permute moves bytes
-LEAST_PERIODS = 32
+LEAST_PERIODS, LEAST_ROWS = 32, 1000  # to repay the call that copies the edges
 CACHED_PATTERNS = 256
 
 
@@ -107,7 +107,8 @@ def _take(stage: Stage, cpu: Cpu) -> Sequence[Move] | Refusal:
     pattern = Pattern(stage.short_rows, cpu)
     words = pattern.period_bytes // math.gcd(*(move.word for move in stage.moves))
     return (
-        unless(len(pattern.periods) >= LEAST_PERIODS, "too few rows can be read with whole vectors")
+        unless(math.prod(pattern.to.shape[:2]) >= LEAST_ROWS, "there are too few rows")
+        or unless(len(pattern.periods) >= LEAST_PERIODS, "too few rows can be read with whole vectors")
         or unless(len(pattern.taps) < words, "a vector load would bring only one word")
         or stage.moves
     )
@@ -123,4 +124,4 @@ def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
     return [middle, *plan_general(Stage(edges), cpu)] if (edges := pattern.edges()) else [middle]
 
 
-SHORT_ROWS = Route(Path.SHORT_ROWS, _take, _plan, LEAST_BYTES)
+SHORT_ROWS = Route(Path.SHORT_ROWS, _take, _plan)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from bitlane.backends.copies import Route, take_path
 from bitlane.backends.cpu.copies.arguments import (
-    LEAST_BYTES,
     MOST_AXES,
     VECTOR_BYTES,
     fitted,
@@ -20,13 +19,18 @@ from bitlane.tensor import ceil_div, round_up
 from bitlane.tensor.moves import Axis, Move, Path, Stage
 
 LINE, SQUARE_BYTES = 64, 16
+LEAST_WORDS = 12 << 10
 TILE_BYTES, SOURCE_RUN_BYTES = 256 << 10, 1024  # a tile stays in L2, and its runs are long on both sides
 
 
 def _gate(move: Move, cpu: Cpu) -> Refusal | None:
     x, y, *outer = move.transposed_axes()
-    fits = x.size * move.word >= SQUARE_BYTES and y.size * move.word >= VECTOR_BYTES[cpu.isa]
-    return unless(fits, "it is narrower than a vector") or unless(2 + len(outer) <= MOST_AXES, "it has too many axes")
+    is_wide = x.size * move.word >= SQUARE_BYTES and y.size * move.word >= LINE
+    return (
+        unless(is_wide, "it is narrower than a register square or a cache line")
+        or unless(move.to.nbytes >= LEAST_WORDS * move.word, "it is small enough to transpose within the cache")
+        or unless(2 + len(outer) <= MOST_AXES, "it has too many axes")
+    )
 
 
 def _take(stage: Stage, cpu: Cpu) -> Sequence[Move] | Refusal:
@@ -63,4 +67,4 @@ def _plan(stage: Stage, cpu: Cpu) -> list[Call]:
     return [_call(largest, riders, cpu), *(_call(move, [], cpu) for move in others)]
 
 
-TRANSPOSE = Route(Path.TRANSPOSE, _take, _plan, LEAST_BYTES, LEAST_BYTES)
+TRANSPOSE = Route(Path.TRANSPOSE, _take, _plan, least_share_bytes=0)

@@ -76,12 +76,15 @@ void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool stre
       // Past the end of x, the rows ahead are those of the next tiles along y.
       const i64 laps = (tile.index[0] * x.tile + at_x + READ_AHEAD) / x.axis.size;
       const i64 ahead = (READ_AHEAD - laps * x.axis.size) * stride + laps * y.tile * WORD;
+      const u8* rows = tile.from + at_x * stride;
+      const auto prefetch = [&](i64 byte) {
+        for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(rows + ahead + row * stride + byte, 0, 2);
+      };
+      prefetch(height * WORD - 1);  // an unaligned run ends in one more line
       for (i64 next_y = 0; next_y < height; next_y += STEP_Y) {
         const i64 at_y = lesser(next_y, height - STEP_Y);
-        const u8* from = tile.from + at_x * stride + at_y * WORD;
-        if (next_y * WORD % LINE == 0)
-          for (int row = 0; row < STEP_X; ++row) __builtin_prefetch(from + ahead + row * stride, 0, 2);
-        transpose_squares<WORD>(scratch + at_y * pitch + at_x * WORD, pitch, from, stride);
+        if (next_y * WORD % LINE == 0) prefetch(next_y * WORD);
+        transpose_squares<WORD>(scratch + at_y * pitch + at_x * WORD, pitch, rows + at_y * WORD, stride);
       }
     }
     for (i64 row = 0; row < height; ++row) {
