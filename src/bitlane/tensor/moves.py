@@ -137,7 +137,7 @@ class Stage(NamedTuple):
 
 
 def plan_concat(out: Tensor, parts: Sequence[Tensor], axis: int) -> list[Stage]:
-    if not out.size:
+    if not out.nbytes:
         return []
     parts = [part for part in parts if part.size]
     if len(parts) == 1:
@@ -152,7 +152,7 @@ def plan_concat(out: Tensor, parts: Sequence[Tensor], axis: int) -> list[Stage]:
 
 def plan_copy(out: Tensor, source: Tensor) -> list[Stage]:
     """What one move cannot do goes through a dense transient."""
-    if not out.size:
+    if not out.nbytes:
         return []
 
     def through(dense: Tensor) -> list[Stage]:
@@ -185,7 +185,7 @@ def _common_shape(*views: Tensor) -> Shape | None:
 def _short_rows(out: Tensor, parts: Sequence[Tensor], axis: int) -> ShortRows | None:
     """A row is all that lies from `axis` inwards."""
     width = math.prod(out.shape[axis:])
-    if axis < 1 or width > SHORT_ROW:
+    if axis < 1 or width > SHORT_ROW or out.itemsize > WIDEST_WORD:
         return None
     outer, strides = merge_axes(out.shape[:axis], [view.strides[:axis] for view in (out, *parts)])
     if not 1 <= len(outer) <= 2:

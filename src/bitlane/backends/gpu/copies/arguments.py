@@ -45,9 +45,7 @@ def launches(walks: Sequence[Walk], kernel: Callable[[int], Instance], *argument
             count = math.prod(axis.size for axis in axes[own_axes:])
             blocks += ceil_div(count, per_block)
             padded = [*axes, *[Axis(1, 0, 0)] * (MOST_AXES - len(axes))]
-            entries.append(
-                (move.to, move.source, blocks, count, word, own_axes, len(axes), *map(axis_argument, padded))
-            )
-        yield launch(
-            kernel(capacity), blocks, THREADS, (*entries, *[entries[-1]] * (capacity - len(entries))), *arguments
-        )
+            counts = blocks, count, word, own_axes, len(axes)
+            entries.append((move.to, move.source, counts, *map(axis_argument, padded)))
+        table = (*entries, *[entries[-1]] * (capacity - len(entries)))
+        yield launch(kernel(capacity), blocks, THREADS, table, *arguments)
