@@ -4,8 +4,10 @@ import re
 
 import numpy as np
 import pytest
+import typer
 
 import bitlane as bl
+from bitlane.cli.app import app
 from bitlane.engine import Model
 from bitlane.files.hub import resolve_model
 
@@ -97,6 +99,13 @@ def test_profile_accounts_for_every_node(bitlane, model, tmp_path):
         assert sum(row["share"] for row in rows) == pytest.approx(1)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert sum(event["ph"] == "X" for event in events) == 2 * 27
+
+
+def test_the_manual_has_every_flag(data):
+    words = set(re.findall(r"[\w-]+", (data.parents[1] / "docs/command-line.md").read_text()))
+    for name, command in typer.main.get_command(app).commands.items():
+        assert name in words
+        assert all(words.intersection(flag.opts) for flag in command.params if flag.param_type_name == "option")
 
 
 def test_devices_lists_each_kind(bitlane):
