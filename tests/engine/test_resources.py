@@ -3,6 +3,8 @@
 import gc
 import multiprocessing
 import resource
+import subprocess
+import sys
 import tracemalloc
 import weakref
 
@@ -89,3 +91,17 @@ def test_a_forked_child_may_use_the_model(load):
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_python_may_exit_while_a_daemon_thread_is_in_an_op():
+    program = """
+import threading, numpy as np, bitlane as bl
+x, busy = np.ones((2, 256, 256), np.float32), threading.Event()
+def work():
+    while True:
+        bl.copy(x[0].T, x[1])
+        busy.set()
+threading.Thread(target=work, daemon=True).start()
+busy.wait()
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

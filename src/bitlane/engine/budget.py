@@ -70,11 +70,11 @@ def fit(wanted: Budget, settings: Settings) -> Budget:
         gpu = budget.gpu
         while budget.bytes_on(gpu) > free[gpu]:
             budget = replace(budget, gpu_layers=budget.gpu_layers - 1)
-        if budget.gpu_layers < budget.layers:
-            log.warning(f"only {budget.gpu_layers} of {budget.layers} layers fit on {gpu}; the rest run on the CPU")
     for device, room in free.items():
         if (needed := budget.bytes_on(device)) > room:
             raise OutOfMemory(device.name, needed, room, remedy(device))
+    if budget.gpu_layers < wanted.gpu_layers:
+        log.warning(f"only {budget.gpu_layers} of {budget.layers} layers fit on {budget.gpu}; the rest run on the CPU")
     return budget
 
 

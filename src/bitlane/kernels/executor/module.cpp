@@ -4,6 +4,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <vector>
@@ -17,6 +18,19 @@ namespace bitlane {
 
 // Never destroyed: its threads outlive every static. A forked child has none of them, and starts a new pool.
 Pool* pool = new Pool;
+
+// While Python exits, it unwinds a daemon thread that asks for the GIL, which would abort the process. Park it instead.
+struct ReleasedGil {
+  PyThreadState* state = PyEval_SaveThread();
+
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state);
+    } catch (...) {
+      for (;;) pause();
+    }
+  }
+};
 
 class Executable {
  public:
@@ -41,7 +55,7 @@ class Executable {
 
   // Stops between kernels now and then, so that Ctrl-C is seen. Returns the first step that has not run.
   size_t run_for_a_while(size_t next, const u64* words) const {
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     const auto pause = std::chrono::steady_clock::now() + SIGNAL_INTERVAL;
     do {
       const auto& [entry, tasks, first_word] = steps_[next++];
