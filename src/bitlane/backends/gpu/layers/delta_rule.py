@@ -7,7 +7,7 @@ from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unle
 from bitlane.backends.steps import Argument
 from bitlane.tensor import F32, U8, Tensor, ceil_div
 
-WARP_ROWS = 16  # of a state, in the recurrent kernel
+WARP_ROWS = 32  # of a state, in the recurrent kernel
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
 FEWEST_CHUNKED_TOKENS = 8
 CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4

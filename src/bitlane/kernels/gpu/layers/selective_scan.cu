@@ -7,16 +7,16 @@
 
 namespace bitlane {
 
-// Of each aligned run of COUNT lanes, lane n gets the sum of their `terms[n]`. Each exchange halves what a lane holds.
+// Of COUNT lanes that lie two apart, the n-th gets the sum of their `terms[n]`. Each exchange halves what a lane holds.
 template <int COUNT>
 BL_INLINE float sum_across_lanes(float (&terms)[COUNT]) {
 #pragma unroll
   for (int half = COUNT / 2; half; half /= 2) {
-    const bool keeps_upper = lane_index() & half;
+    const bool keeps_upper = lane_index() & 2 * half;
 #pragma unroll
     for (int i = 0; i < half; ++i) {
       const float lower = terms[i], upper = terms[i + half];
-      terms[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, half);
+      terms[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, 2 * half);
     }
   }
   return terms[0];
@@ -45,7 +45,9 @@ __global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperan
   __shared__ Tile tiles[2];         // they alternate, so that each needs one barrier
   const int first_channel = blockIdx.x * Tile::CHANNELS;
   // What this thread scans, and what it moves. Past the last channel it repeats work, and stores nothing.
-  const int row = threadIdx.x / LANES, part = threadIdx.x % LANES, scanned = lesser(first_channel + row, channels - 1);
+  // Two channels alternate among the lanes: shared memory serves wide loads twice as fast if lanes read in pairs.
+  const int row = threadIdx.x / (2 * LANES) * 2 + threadIdx.x % 2, part = threadIdx.x / 2 % LANES;
+  const int scanned = lesser(first_channel + row, channels - 1);
   const int own_token = threadIdx.x / (STATE / 4), offset = threadIdx.x % (STATE / 4) * 4;
   const int moved = lesser(first_channel + offset, channels - 4);
   // The next kernel is not released early: its blocks would take room unevenly, and these run long.
