@@ -154,7 +154,7 @@ ONE_OF_EACH = [
     layers.rms_norm(1, 5120),
     layers.elementwise(ops.silu_mul, 1, 17408),
     layers.prepare_attention(1, 24, 4, 256, 64, llama=False),
-    layers.attention(1, 9, 3, 64, 0, gate=True),
+    *(layers.attention(n, 9, 3, 64, 0, gate=True) for n in (1, 64)),
     layers.conv_update(64, 2048, "lfm2"),
     *(layers.delta_rule(n, 2, 4, 32) for n in (1, 64)),
     *(layers.selective_scan(n, 5120) for n in (1, 64)),

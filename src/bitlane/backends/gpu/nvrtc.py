@@ -20,7 +20,8 @@ class Nvrtc(Compiler):
     """Makes a kernel's symbol, a zero byte, and its cubin."""
 
     def __init__(self, arch: int, planned_arch: int) -> None:
-        self.options = [f"-arch=sm_{arch}", f"-DBL_ARCH={planned_arch}", "-std=c++20", "-default-device"]
+        target = "sm_90a" if arch == 90 else f"sm_{arch}"  # with the tensor-core instructions that only Hopper has
+        self.options = [f"-arch={target}", f"-DBL_ARCH={planned_arch}", "-std=c++20", "-default-device"]
         self.identity = f"nvrtc {_checked(nvrtc.nvrtcVersion())} {self.options}"
 
     def compile(self, kernel: Instance, files: list[str]) -> bytes:

@@ -216,7 +216,7 @@ def _tests() -> Iterator[Case]:
             attention(n, 9, 3, 64, depth),
             attention(n, 6, 1, 256, depth, gate=True),
         )
-    yield from (attention(n, 2, 2, 128, 256 - n, spare=0) for n in (1, 16))
+    yield from (attention(n, 2, 2, 128, 256 - n, spare=0) for n in (1, 16, 80))
     yield from (attention(n, 20, 1, 80, 40) for n in (1, 20))
     for n in (1, 2, 75):
         yield from (

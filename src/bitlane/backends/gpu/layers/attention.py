@@ -1,45 +1,66 @@
-"""Flash attention: how a block's warps are laid out, and how far the keys are split."""
-
-from typing import NamedTuple
+"""Flash attention: how large a block's batches of keys are, and how far the keys are split."""
 
 from bitlane import ops
 from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
-from bitlane.backends.gpu.layers.operands import TILE, VECTOR_BYTES, arrival_counters, heads, padded_row_bytes, rows
+from bitlane.backends.gpu.layers.operands import (
+    MATRIX_ALIGNMENT,
+    TILE,
+    VECTOR_BYTES,
+    arrival_counters,
+    heads,
+    matrix_bytes,
+    rows,
+)
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
-from bitlane.tensor import F16, U8, Tensor, ceil_div
+from bitlane.tensor import F16, F32, U8, Tensor, ceil_div
 
 LARGEST_HEAD = 256  # a warp keeps 16 rows of results in registers
-STATIC_SHARED = 16
-# A split must be worth the trip through memory that merging it takes.
-LEAST_SPLIT_BYTES = 128 * KIB
+PROMPT_WARPS, DECODE_WARPS = 4, 8
+MOST_DECODE_ROWS = 4 * TILE
+# (keys in a batch, slots), best first.
+PROMPT_RINGS = ((64, 3), (32, 3), (32, 2))
+DECODE_RINGS = ((128, 3), (64, 2), (32, 2))
+# Merging splits takes a trip through memory, which costs about as much as this many bytes of the cache or keys.
+UNSPLIT_DECODE_BYTES, UNSPLIT_DECODE_KEYS, UNSPLIT_PROMPT_KEYS = 128 * KIB, 256, 512
 
 
-class Block(NamedTuple):
-    """The kernel's constants."""
-
-    row_warps: int
-    key_warps: int
-    warp_keys: int
-    slots: int
-
-    @property
-    def rows(self) -> int:
-        return self.row_warps * TILE
-
-    @property
-    def batch(self) -> int:
-        return self.key_warps * self.warp_keys
-
-    def shared_bytes(self, size: int) -> int:
-        return (self.rows + self.slots * self.batch) * padded_row_bytes(size)
+def _part_bytes(size: int) -> int:
+    return size * F16.itemsize + VECTOR_BYTES
 
 
-# The first that fits in shared memory is used.
-FOR_FEW_ROWS = (Block(1, 8, 16, 4), Block(1, 8, 16, 2), Block(1, 4, 16, 2), Block(1, 2, 16, 2))
-FOR_MANY_ROWS = (Block(8, 1, 64, 2), Block(4, 1, 32, 2), Block(4, 1, 16, 2))
+def _group(node: ops.Attention) -> int:
+    return node.q.shape[1] // node.keys.shape[0]
 
 
-def _gate(node: ops.Attention, device: Gpu) -> Refusal | None:
+def _blocks_that_fit(shared: int, device: Gpu) -> int:
+    """On one multiprocessor, up to the two that its registers hold. A few static bytes cost a whole alignment."""
+    return min(2, device.target.shared_per_block // (shared + MATRIX_ALIGNMENT))
+
+
+def _launch(
+    name: str,
+    node: ops.Attention,
+    device: Gpu,
+    ring: tuple[int, int],
+    *,
+    block_rows: int,
+    warps: int,
+    shared: int,
+    most_unsplit: int,
+) -> list[Launch]:
+    (key_heads, capacity, size), tokens = node.keys.shape, node.q.shape[0]
+    row_blocks = ceil_div(tokens * _group(node), block_rows)
+    teams, room = key_heads * row_blocks, device.target.multiprocessors * _blocks_that_fit(shared, device)
+    splits = max(1, min(room // teams, capacity // ring[0]))
+    parts = Tensor.empty((teams, splits, block_rows, _part_bytes(size)), U8) if splits > 1 else None
+
+    kernel = instance(f"layers/{name}.cu", name, size, _group(node), *ring, most_unsplit)
+    operands = (*map(heads, (node.out, node.q, node.gate)), rows(node.keys), rows(node.values), node.position)
+    operands += (parts, arrival_counters(device), tokens)
+    return [launch(kernel, (key_heads, row_blocks, splits), warps * WARP, operands, shared=shared)]
+
+
+def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
     size = node.q.shape[2]
     return (
         unless(size % TILE == 0 and size <= LARGEST_HEAD, f"heads must be a multiple of {TILE} up to {LARGEST_HEAD}")
@@ -48,28 +69,54 @@ def _gate(node: ops.Attention, device: Gpu) -> Refusal | None:
     )
 
 
-def _plan(node: ops.Attention, device: Gpu) -> list[Launch]:
-    (tokens, query_heads, size), (key_heads, capacity, _) = node.q.shape, node.keys.shape
-    group, room = query_heads // key_heads, device.target.shared_per_block - STATIC_SHARED
-    choices = FOR_FEW_ROWS if tokens * group <= TILE else FOR_MANY_ROWS
-    block = next(block for block in choices if block.shared_bytes(size) <= room)
+def _plan_prompt(node: ops.Attention, device: Gpu) -> list[Launch]:
+    size, block_rows = node.q.shape[2], PROMPT_WARPS * TILE
 
-    row_blocks = ceil_div(tokens * group, block.rows)
-    teams = key_heads * row_blocks
-    least_batches = ceil_div(LEAST_SPLIT_BYTES, 2 * block.batch * size * F16.itemsize)
-    splits = max(1, min(device.target.multiprocessors // teams, ceil_div(capacity, least_batches * block.batch)))
-    parts = Tensor.empty((teams, splits, block.rows, padded_row_bytes(size)), U8) if splits > 1 else None
+    def shared(batch: int, slots: int) -> int:
+        return max(slots * matrix_bytes(batch, size), block_rows * _part_bytes(size))
 
-    operands = (heads(node.out), heads(node.q), (rows(node.keys), rows(node.values)), node.position, heads(node.gate))
-    return [
-        launch(
-            instance("layers/attention.cu", "attention", size, group, *block, least_batches),
-            (key_heads, row_blocks, splits),
-            block.row_warps * block.key_warps * WARP,
-            *(*operands, parts, arrival_counters(device), tokens),
-            shared=block.shared_bytes(size),
+    ring = max(PROMPT_RINGS, key=lambda ring: _blocks_that_fit(shared(*ring), device))
+    return _launch(
+        "attention_prompt",
+        node,
+        device,
+        ring,
+        block_rows=block_rows,
+        warps=PROMPT_WARPS,
+        shared=shared(*ring),
+        most_unsplit=UNSPLIT_PROMPT_KEYS,
+    )
+
+
+def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
+    few = node.q.shape[0] * _group(node) <= MOST_DECODE_ROWS
+    return unless(few, f"more than {MOST_DECODE_ROWS} queries share a key head") or _gate_prompt(node, device)
+
+
+def _plan_decode(node: ops.Attention, device: Gpu) -> list[Launch]:
+    size = node.q.shape[2]
+
+    def shared(batch: int, slots: int) -> int:
+        matrices = (
+            slots * matrix_bytes(batch, size) + matrix_bytes(TILE, size) + matrix_bytes(TILE, DECODE_WARPS * TILE)
         )
-    ]
+        return matrices + TILE * (DECODE_WARPS * F32.itemsize + _part_bytes(size))
+
+    ring = next(ring for ring in DECODE_RINGS if _blocks_that_fit(shared(*ring), device))
+    most_unsplit = min(UNSPLIT_DECODE_KEYS, UNSPLIT_DECODE_BYTES // (2 * size * F16.itemsize))
+    return _launch(
+        "attention_decode",
+        node,
+        device,
+        ring,
+        block_rows=TILE,
+        warps=DECODE_WARPS,
+        shared=shared(*ring),
+        most_unsplit=most_unsplit,
+    )
 
 
-KERNELS = (Kernel("attention_flash", ops.Attention, _gate, _plan),)
+KERNELS = (
+    Kernel("attention_decode", ops.Attention, _gate_decode, _plan_decode),
+    Kernel("attention_prompt", ops.Attention, _gate_prompt, _plan_prompt),
+)

@@ -2,12 +2,12 @@
 
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
-from bitlane.backends.gpu.layers.operands import TILE, VECTOR, VECTOR_BYTES, heads, padded_row_bytes, rows
+from bitlane.backends.gpu.layers.operands import MATRIX_ALIGNMENT, TILE, VECTOR, VECTOR_BYTES, heads, matrix_bytes, rows
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
-from bitlane.tensor import F32, U8, Tensor, ceil_div
+from bitlane.tensor import F32, U8, Tensor, ceil_div, round_up
 
-WARP_ROWS = 32  # of a state, in the recurrent kernel
+WARP_ROWS = 16  # of a state, in the recurrent kernel
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
 FEWEST_CHUNKED_TOKENS = 8
 CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4
@@ -49,10 +49,10 @@ def _plan_chunked(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
     (tokens, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
     chunks = ceil_div(tokens, CHUNK)
     # The sizes of the records in delta_chunks.h, and of a stage in delta_scan.cu.
-    key_bytes, head_bytes = 2 * CHUNK * padded_row_bytes(size), 2 * CHUNK * (padded_row_bytes(CHUNK) + F32.itemsize)
+    key_bytes, head_bytes = matrix_bytes(2 * CHUNK, size), matrix_bytes(CHUNK, 2 * CHUNK) + 2 * CHUNK * F32.itemsize
     records = Tensor.empty((key_heads, chunks, key_bytes), U8), Tensor.empty((value_heads, chunks, head_bytes), U8)
     warps = 2 if size % (4 * TILE) else 4
-    stage_bytes = key_bytes + head_bytes + CHUNK * (warps * TILE + VECTOR) * F32.itemsize
+    stage_bytes = round_up(key_bytes + head_bytes + CHUNK * (warps * TILE + VECTOR) * F32.itemsize, MATRIX_ALIGNMENT)
     stages = min(MOST_STAGES, device.target.shared_per_block // stage_bytes)
 
     prepare = launch(

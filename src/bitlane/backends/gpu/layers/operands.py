@@ -4,10 +4,11 @@ import numpy as np
 
 from bitlane.backends.gpu.device import Gpu
 from bitlane.backends.steps import Argument
-from bitlane.tensor import F16, Tensor
+from bitlane.tensor import F16, Tensor, round_up
 
 VECTOR, VECTOR_BYTES = 4, 16  # of float32, in the widest access
 TILE = 16  # the side of the square that a warp multiplies on tensor cores
+STRIP, MATRIX_ALIGNMENT = 64, 1024
 
 
 def rows(matrix: Tensor | None) -> Argument:
@@ -24,9 +25,9 @@ def vector_width(*operands: Tensor | None) -> int:
     return VECTOR if all(x.row_alignment >= VECTOR_BYTES and x.shape[-1] % VECTOR == 0 for x in present) else 1
 
 
-def padded_row_bytes(size: int) -> int:
-    """Of a row of float16 as tiles.h lays it out."""
-    return size * F16.itemsize + VECTOR_BYTES
+def matrix_bytes(height: int, width: int) -> int:
+    """Of a Matrix in tiles.h."""
+    return height * round_up(width, STRIP) * F16.itemsize
 
 
 def arrival_counters(device: Gpu) -> Tensor:

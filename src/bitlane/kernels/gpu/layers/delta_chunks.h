@@ -17,15 +17,14 @@ namespace bitlane {
 
 constexpr int CHUNK = WARP, CHUNK_TILES = CHUNK / TILE;
 
-// One for each chunk and key head. Rows are of length one, or zero past the last token.
+// One for each chunk and key head: K, and Q below it. Rows are of length one, or zero past the last token.
 template <int SIZE>
-struct KeyChunk {
-  PaddedRow<SIZE> k[CHUNK], q[CHUNK];
-};
+using KeyChunk = Matrix<2 * CHUNK, SIZE>;
 
-// One for each chunk and value head. The matrices are lower triangular.
+// One for each chunk and value head.
 struct HeadChunk {
-  PaddedRow<CHUNK> solve[CHUNK], mix[CHUNK];
+  static constexpr int SOLVE = 0, MIX = CHUNK;  // the first columns of the two, which are lower triangular
+  Matrix<CHUNK, 2 * CHUNK> triangles;
   float decay_from_start[CHUNK], decay_to_end[CHUNK];
 };
 

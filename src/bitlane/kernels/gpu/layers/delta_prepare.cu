@@ -8,7 +8,7 @@ namespace bitlane {
 
 constexpr int WARPS = 2 * CHUNK_TILES;  // one for each row of tiles of the two products
 
-using Products = float[CHUNK][CHUNK];
+using Products = float[2 * CHUNK][CHUNK];  // K K', and Q K' below it
 
 // Eight lanes share a row.
 template <int SIZE>
@@ -38,21 +38,22 @@ BL_INLINE void normalize(KeyChunk<SIZE>& nearby, KeyChunk<SIZE>& record, Heads<c
 #pragma unroll
     for (int pack = 0; pack < PACKS; ++pack) {
       const auto halves = to_halves(values[pass][pack], scale);
-      store((is_query(pass) ? nearby.q : nearby.k)[row].at + column_of(pack), halves);
-      store((is_query(pass) ? record.q : record.k)[row].at + column_of(pack), halves);
+      store(nearby.at(is_query(pass) * CHUNK + row, column_of(pack)), halves);
+      store(record.at(is_query(pass) * CHUNK + row, column_of(pack)), halves);
     }
   }
 }
 
-// One row of tiles of left times the transpose of right.
+// One row of tiles of the products.
 template <int SIZE>
-BL_INLINE void multiply_out(Products& products, const PaddedRow<SIZE>* left, const PaddedRow<SIZE>* right, int row) {
+BL_INLINE void multiply_out(Products& products, const KeyChunk<SIZE>& units, int row) {
   Sums sums[CHUNK_TILES] = {};
 #pragma unroll
   for (int column = 0; column < SIZE; column += TILE) {
-    const Factor factor = load_factor(left + row, column);
+    const Factor factor = load_factor(units, row, column);
 #pragma unroll
-    for (int tile = 0; tile < CHUNK_TILES; ++tile) multiply_transposed(sums[tile], factor, right + tile * TILE, column);
+    for (int tile = 0; tile < CHUNK_TILES; ++tile)
+      multiply_tile<TRANSPOSED>(sums[tile], factor, units, tile * TILE, column);
   }
 #pragma unroll
   for (int tile = 0; tile < CHUNK_TILES; ++tile)
@@ -64,8 +65,7 @@ BL_INLINE void multiply_out(Products& products, const PaddedRow<SIZE>* left, con
 // Without decay, `solve` is the inverse of I + diag(strength) (K K' below its diagonal), times diag(strength). Decay
 // only conjugates that by diag(g), so it is applied afterwards, and as differences of logarithms, which cannot
 // overflow.
-BL_INLINE void make_matrices(HeadChunk& record, const Products& k_k, const Products& q_k, float strength,
-                             float log2_decay) {
+BL_INLINE void make_matrices(HeadChunk& record, const Products& products, float strength, float log2_decay) {
   const int lane = lane_index();
 #pragma unroll
   for (int distance = 1; distance < CHUNK; distance *= 2) {
@@ -81,24 +81,24 @@ BL_INLINE void make_matrices(HeadChunk& record, const Products& k_k, const Produ
     float rest = row == lane;
 #pragma unroll
     for (int before = 0; before < row; before += 4) {
-      const auto overlaps = load<4>(&k_k[row][before]);
+      const auto overlaps = load<4>(&products[row][before]);
 #pragma unroll
       for (int i = 0; i < 4; ++i)
         if (before + i < row) rest -= overlaps[i] * solved[before + i];
     }
     solved[row] = rest * shuffle(strength, row);
     const float between = shuffle(log2_decay, row) - log2_decay, decay = lane <= row ? fast_exp2(between) : 0;
-    record.solve[row].at[lane] = from_float<f16>(decay * solved[row]);
-    record.mix[row].at[lane] = from_float<f16>(decay * q_k[row][lane]);
+    *record.triangles.at(row, HeadChunk::SOLVE + lane) = from_float<f16>(decay * solved[row]);
+    *record.triangles.at(row, HeadChunk::MIX + lane) = from_float<f16>(decay * products[CHUNK + row][lane]);
   }
 }
 
 template <int SIZE>
-__global__ void __launch_bounds__(WARPS* WARP)
+__global__ void __launch_bounds__(WARPS* WARP, 4)
     delta_prepare(KeyChunk<SIZE>* key_chunks, HeadChunk* head_chunks, Heads<const float> q, Heads<const float> k,
                   DeltaGates gates, int tokens, int heads, float eps) {
   __shared__ KeyChunk<SIZE> units;
-  alignas(16) __shared__ Products k_k, q_k;
+  alignas(16) __shared__ Products products;
   const int chunk = blockIdx.x, chunks = gridDim.x, key_head = blockIdx.y, key_heads = gridDim.y;
   const int warp = threadIdx.x / WARP, token = chunk * CHUNK + lane_index();
   release_next_kernel();
@@ -106,13 +106,12 @@ __global__ void __launch_bounds__(WARPS* WARP)
 
   normalize(units, key_chunks[key_head * chunks + chunk], q, k, tokens, eps);
   __syncthreads();
-  const bool of_queries = warp >= CHUNK_TILES;
-  multiply_out(of_queries ? q_k : k_k, of_queries ? units.q : units.k, units.k, warp % CHUNK_TILES * TILE);
+  multiply_out(products, units, warp * TILE);
   __syncthreads();
   for (int head = key_head + warp * key_heads; head < heads; head += WARPS * key_heads) {
     float strength = 0, log2_decay = 0;  // past the last token, the state stays as it is
     if (token < tokens) strength = gates.strength(token, head), log2_decay = gates.log2_decay(token, head);
-    make_matrices(head_chunks[head * chunks + chunk], k_k, q_k, strength, log2_decay);
+    make_matrices(head_chunks[head * chunks + chunk], products, strength, log2_decay);
   }
 }
 

@@ -23,8 +23,7 @@ __global__ void __launch_bounds__(SIZE / ROWS * WARP, 1)
   float* const stored = states + (head * SIZE + warp * ROWS) * SIZE + column;
 
   release_next_kernel();
-#pragma unroll
-  for (int row = 0; row < ROWS; row += 8) prefetch_to_l2(stored - lane + (row + lane / 4) * SIZE + lane % 4 * 8);
+  prefetch_to_l2(stored - lane + lane % ROWS * SIZE);
   if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_to_l2(gates.rate + head), prefetch_to_l2(gates.alpha_bias + head);
   wait_for_previous_kernel();
 

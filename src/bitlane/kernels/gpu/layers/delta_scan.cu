@@ -8,7 +8,7 @@
 namespace bitlane {
 
 template <int SIZE, int COLUMNS>
-struct Stage {
+struct alignas(MATRIX_ALIGNMENT) Stage {
   KeyChunk<SIZE> keys;
   HeadChunk head;
   float v[CHUNK][COLUMNS + 4];  // padded against bank conflicts
@@ -23,15 +23,14 @@ BL_INLINE void copy_record(Record& to, const Record& from) {
       copy_async(reinterpret_cast<char*>(&to) + offset, reinterpret_cast<const char*>(&from) + offset);
 }
 
-// sums += left times the transpose of a lower triangular matrix.
-BL_INLINE void multiply_triangular(Sums (&sums)[CHUNK_TILES], const Sums (&left)[CHUNK_TILES],
-                                   const PaddedRow<CHUNK>* matrix) {
+// sums += left times the transpose of the triangle that starts at `column`.
+BL_INLINE void multiply_triangular(Sums* sums, const Sums* left, const HeadChunk& head, int column) {
 #pragma unroll
   for (int inner = 0; inner < CHUNK_TILES; ++inner) {
     const Factor factor = left[inner].rounded();
 #pragma unroll
     for (int tile = inner; tile < CHUNK_TILES; ++tile)
-      multiply_transposed(sums[tile], factor, matrix + tile * TILE, inner * TILE);
+      multiply_tile<TRANSPOSED>(sums[tile], factor, head.triangles, tile * TILE, column + inner * TILE);
   }
 }
 
@@ -46,7 +45,7 @@ BL_INLINE void for_upper_sums(Visit visit) {
 }
 
 template <int SIZE, int WARPS, int STAGES>
-__global__ void __launch_bounds__(WARPS* WARP)
+__global__ void __launch_bounds__(WARPS* WARP, 1)
     delta_scan(Heads<float> out, float* states, Heads<const float> v, const KeyChunk<SIZE>* key_chunks,
                const HeadChunk* head_chunks, int tokens, int key_heads) {
   constexpr int THREADS = WARPS * WARP, COLUMNS = WARPS * TILE, KEY_TILES = SIZE / TILE;
@@ -55,12 +54,13 @@ __global__ void __launch_bounds__(WARPS* WARP)
   // A lane's two rows of each tile stand for neighbouring columns, so that they move to and from memory together.
   const int own = threadIdx.x / WARP * TILE + lane_index() / 4 * 2, column = first_column + own;
   float* const stored = states + head * SIZE * SIZE + column;
+  const Rows<float> own_out = {out[0][head] + column, out.outer_stride};
   key_chunks += head % key_heads * chunks, head_chunks += head * chunks;
   wait_for_previous_kernel();
 
   const auto fetch = [&](int chunk) {
     if (chunk < chunks) {
-      auto& stage = stages[chunk % STAGES];
+      auto& stage = stages[u32(chunk) % STAGES];
       copy_record<THREADS>(stage.keys, key_chunks[chunk]);
       copy_record<THREADS>(stage.head, head_chunks[chunk]);
       constexpr int ROW_THREADS = COLUMNS / 4;
@@ -83,44 +83,34 @@ __global__ void __launch_bounds__(WARPS* WARP)
 
   for (int chunk = 0; chunk < chunks; ++chunk) {
     wait_for_copies<STAGES - 2>();
+    publish_to_warpgroups();
     __syncthreads();
-    fetch(chunk + STAGES - 1);
-    const auto& stage = stages[chunk % STAGES];
+    const auto& stage = stages[u32(chunk) % STAGES];
 
-    Sums errors[CHUNK_TILES] = {}, writes[CHUNK_TILES] = {}, results[CHUNK_TILES] = {};
-#pragma unroll
-    for (int inner = 0; inner < KEY_TILES; ++inner) {
-      const Factor factor = state[inner].rounded();
-#pragma unroll
-      for (int tile = 0; tile < CHUNK_TILES; ++tile) {
-        multiply_transposed(errors[tile], factor, stage.keys.k + tile * TILE, inner * TILE);
-        multiply_transposed(results[tile], factor, stage.keys.q + tile * TILE, inner * TILE);
-      }
-    }
+    Sums readings[2 * CHUNK_TILES] = {}, writes[CHUNK_TILES] = {};
+    Sums *const errors = readings, *const results = readings + CHUNK_TILES;
+    multiply<TRANSPOSED, WARPS>(readings, rounded(state), stage.keys, [&] { fetch(chunk + STAGES - 1); });
     for_upper_sums<CHUNK_TILES>([&](int tile, int i, int token) {
       const float decay = stage.head.decay_from_start[token];
       const auto values = load<2>(&stage.v[token][own]);
       errors[tile][i] = values[0] - decay * errors[tile][i], results[tile][i] *= decay;
       errors[tile][i + 2] = values[1] - decay * errors[tile][i + 2], results[tile][i + 2] *= decay;
     });
-    multiply_triangular(writes, errors, stage.head.solve);
-    multiply_triangular(results, writes, stage.head.mix);
+    multiply_triangular(writes, errors, stage.head, HeadChunk::SOLVE);
+    multiply_triangular(results, writes, stage.head, HeadChunk::MIX);
 
     for_each_sum(writes, [&](float& write, int, int token) { write *= stage.head.decay_to_end[token]; });
     const float chunk_decay = stage.head.decay_from_start[CHUNK - 1];
     for_each_sum(state, [&](float& value, int, int) { value *= chunk_decay; });
-#pragma unroll
-    for (int inner = 0; inner < CHUNK_TILES; ++inner) {
-      const Factor factor = writes[inner].rounded();
-#pragma unroll
-      for (int tile = 0; tile < KEY_TILES; ++tile)
-        multiply(state[tile], factor, stage.keys.k + inner * TILE, tile * TILE);
-    }
-
-    const float scale = fast_rsqrt(SIZE);
-    for_upper_sums<CHUNK_TILES>([&](int tile, int i, int token) {
-      if (chunk * CHUNK + token < tokens)
-        store<2>(out[chunk * CHUNK + token][head] + column, {results[tile][i] * scale, results[tile][i + 2] * scale});
+    multiply<AS_IT_IS, WARPS>(state, rounded(writes), stage.keys, [&] {
+      const float scale = fast_rsqrt(SIZE);
+      const auto write = [&](int tile, int i, int token) {
+        store<2>(own_out[chunk * CHUNK + token], {results[tile][i] * scale, results[tile][i + 2] * scale});
+      };
+      if ((chunk + 1) * CHUNK <= tokens) return for_upper_sums<CHUNK_TILES>(write);
+      for_upper_sums<CHUNK_TILES>([&](int tile, int i, int token) {
+        if (chunk * CHUNK + token < tokens) write(tile, i, token);
+      });
     });
   }
   for_upper_sums<KEY_TILES>(

@@ -7,12 +7,31 @@ namespace bitlane {
 
 constexpr int TILE = 16;  // the side of the square that a warp multiplies at a time
 
-// A row of a matrix in shared memory. Eight of them start in eight different runs of four banks.
-template <int SIZE>
-struct alignas(16) PaddedRow {
-  f16 at[SIZE];
-  float spare[4];
+// A matrix in shared memory, in strips of 64 columns. The 16-byte packs of a strip's row are permuted by the row's
+// number, so that one column of eight rows lies in eight different runs of banks.
+template <int ROWS, int COLUMNS>
+struct alignas(16) Matrix {
+  static constexpr int STRIP = 64;
+  f16 strips[ceil_div(COLUMNS, STRIP)][ROWS][STRIP];
+
+  BL_INLINE f16* at(u32 row, u32 column) { return &strips[column / STRIP][row][column % STRIP ^ row % 8 * 8]; }
+
+  // The permutation repeats every eight rows, which leaves most of a constant `distance` as an immediate offset.
+  BL_INLINE f16* below(u32 row, u32 column, u32 distance) {
+    return at(row + distance % 8, column) + distance / 8 * 8 * STRIP;
+  }
+
+  // The four pieces of the tile with this corner, DOWN first or across first, and each TRANSPOSED if asked.
+  template <bool DOWN, bool TRANSPOSED>
+  BL_INLINE void load_tile(u32 (&pieces)[4], u32 row, u32 column) const {
+    const u32 lane = lane_index(), inner = lane / 8 % 2 * 8, outer = lane / 16 * 8;
+    const u32 start = ((DOWN ? inner : outer) + lane % 8) * STRIP + ((DOWN ? outer : inner) ^ lane % 8 * 8);
+    load_pieces<TRANSPOSED>(pieces, strips[column / STRIP][row] + (start ^ column % STRIP));
+  }
 };
+
+// Of a matrix that `multiply` reads.
+constexpr int MATRIX_ALIGNMENT = 1024;
 
 // A tile as the left factor of a product, in the order of mma_16x8x16.
 struct Factor {
@@ -57,33 +76,67 @@ BL_INLINE Pack<f16, COUNT> to_halves(const Pack<float, COUNT>& values, float sca
   return bit_cast<Pack<f16, COUNT>>(pairs);
 }
 
-// Below, a tile in shared memory is 16 `rows` from `column` on.
-template <class Row>
-BL_INLINE Factor load_factor(const Row* rows, int column) {
+template <int TILES>
+BL_INLINE Pack<Factor, TILES> rounded(const Sums (&tiles)[TILES]) {
+  Pack<Factor, TILES> factors;
+#pragma unroll
+  for (int tile = 0; tile < TILES; ++tile) factors[tile] = tiles[tile].rounded();
+  return factors;
+}
+
+// A loop that gives `multiply` the same left factor every time must also call this, which changes nothing. The
+// assembler of CUDA 13.0 lets another product overwrite the registers of a factor that it sees is constant.
+template <int TILES>
+BL_INLINE void hide_constancy(Pack<Factor, TILES>& factors) {
+#ifdef BL_WARPGROUPS
+#pragma unroll
+  for (int i = 0; i < 4 * TILES; ++i) factors[i / 4].pieces[i % 4] ^= blockDim.z - 1;
+#endif
+}
+
+template <class Matrix>
+BL_INLINE Factor load_factor(const Matrix& matrix, int row, int column) {
   Factor factor;
-  load_pieces(factor.pieces, rows[lane_index() % 16].at + column + lane_index() / 16 * 8);
+  matrix.template load_tile<true, false>(factor.pieces, row, column);
   return factor;
 }
 
-BL_INLINE void multiply_pieces(Sums& sums, const Factor& left, const u32 (&right)[4]) {
+enum Orientation : bool { AS_IT_IS, TRANSPOSED };
+
+// sums += left times the tile with this corner.
+template <Orientation HOW, class Matrix>
+BL_INLINE void multiply_tile(Sums& sums, const Factor& left, const Matrix& matrix, int row, int column) {
+  u32 right[4];
+  matrix.template load_tile<HOW == AS_IT_IS, HOW == AS_IT_IS>(right, row, column);
   mma_16x8x16(sums.sides[0], left.pieces, {right[0], right[1]});
   mma_16x8x16(sums.sides[1], left.pieces, {right[2], right[3]});
 }
 
-// sums += left times the tile.
-template <class Row>
-BL_INLINE void multiply(Sums& sums, const Factor& left, const Row* rows, int column) {
-  u32 right[4];
-  load_pieces<true>(right, rows[lane_index() % 16].at + column + lane_index() / 16 * 8);
-  multiply_pieces(sums, left, right);
-}
-
-// sums += left times the tile's transpose.
-template <class Row>
-BL_INLINE void multiply_transposed(Sums& sums, const Factor& left, const Row* rows, int column) {
-  u32 right[4];
-  load_pieces(right, rows[lane_index() / 16 * 8 + lane_index() % 8].at + column + lane_index() / 8 % 2 * 8);
-  multiply_pieces(sums, left, right);
+// sums += left times the matrix, in each of a block's WARPS warps at once. `meanwhile` is other work to overlap with
+// it.
+template <Orientation HOW, int WARPS, int OUTER, int INNER, class Matrix, class Meanwhile>
+BL_INLINE void multiply(Sums (&sums)[OUTER], const Pack<Factor, INNER>& left, const Matrix& matrix,
+                        Meanwhile meanwhile) {
+  const auto for_tiles = [&](int step, auto visit) {
+#pragma unroll
+    for (int inner = 0; inner < INNER; ++inner)
+#pragma unroll
+      for (int outer = 0; outer < OUTER; outer += step)
+        visit(sums[outer], left[inner], (HOW ? outer : inner) * TILE, (HOW ? inner : outer) * TILE);
+  };
+#ifdef BL_WARPGROUPS
+  if constexpr (constexpr int STRIP = Matrix::STRIP; WARPS % 4 == 0 && OUTER * TILE % STRIP == 0) {
+    const auto issue = [&](Sums& first, const Factor& factor, int row, int column) {
+      const int offset = column / STRIP * sizeof(matrix.strips[0]) + (row * STRIP + column % STRIP) * sizeof(f16);
+      warpgroup_mma<HOW>(first.sides[0], factor.pieces, &matrix, offset);
+    };
+    return run_warpgroup<OUTER * Sums::OWNED>(sums[0].sides[0], [&] { for_tiles(STRIP / TILE, issue); }, meanwhile);
+  }
+#endif
+  meanwhile();
+  for_tiles(1, [&](Sums& tile, const Factor& factor, int row, int column) {
+    multiply_tile<HOW>(tile, factor, matrix, row, column);
+  });
 }
 
 }  // namespace bitlane
