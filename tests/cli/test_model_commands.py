@@ -121,7 +121,7 @@ def test_devices_lists_each_kind(bitlane):
         (["explain", "--disable", "nothing"], "no kernel 'nothing'"),
         (["run", "-p", "Hello there", "-c", 2], "the context 2"),
         (["run", "-p", "Hello", "-m", __file__], "GGUF"),
-        (["run", "-p", "Hello", "--device", "cuda:99"], "--device cpu|bitlane devices"),
+        (["run", "-p", "Hello", "--device", "cuda:99"], "--device cpu|bitlane devices|cuda extra"),
         (["run", "-p", "Hello", "-c", 10**12], "bytes are needed"),
         (["run", "-i", "--temp", -1], "temperature is -1"),
         (["run", "-sys", "Be brief"], "no chat template"),
