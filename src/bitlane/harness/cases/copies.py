@@ -116,7 +116,7 @@ def conv_input(channels: int, tokens: int, *batch: int, dtype: DType = F32) -> C
 
 
 def _short_rows() -> Iterator[Case]:
-    yield from (conv_input(8192, tokens) for tokens in (1, 2, 4, 13))
+    yield from (conv_input(8192, tokens) for tokens in (1, 2, 4))
     yield from (conv_input(2500, 1, dtype=dtype) for dtype in WORDS[:2])
     yield from (conv_input(1001, tokens, 2) for tokens in (1, 5))
     yield copy((8192, 3), gapped, new_shape=(3 * 8192,))
@@ -162,6 +162,7 @@ def _general() -> Iterator[Case]:
 def _others() -> Iterator[Case]:
     """Near the edges of the gates, which differ from device to device."""
     yield from (conv_input(channels, tokens) for tokens, channels in product(WIDTHS[:3], CHANNELS))
+    yield from (conv_input(8192, tokens) for tokens in (13, 16))
     four = (14, 13, 12, 11)
     for axis, (first, second, into) in product(range(4), product((dense, padded), repeat=3)):
         yield concat(axis, (four, first), ((*four[:axis], 7, *four[axis + 1 :]), second), into=into)

@@ -16,6 +16,7 @@ from bitlane.tensor import ceil_div
 from bitlane.tensor.moves import Move, Path, ShortRows, Stage
 
 LANE_BYTES = {"avx512": 64, "avx2": 16, "portable": 1}  # within which a permute moves bytes
+TAP_COST = {"avx512": 2, "avx2": 1, "portable": 1}  # in words of the general kernel; 64 bytes span two lines
 LEAST_PERIODS, LEAST_ROWS = 32, 1000  # to repay the call that copies the edges
 CACHED_PATTERNS = 256
 
@@ -109,7 +110,7 @@ def _take(stage: Stage, cpu: Cpu) -> Sequence[Move] | Refusal:
     return (
         unless(math.prod(pattern.to.shape[:2]) >= LEAST_ROWS, "there are too few rows")
         or unless(len(pattern.periods) >= LEAST_PERIODS, "too few rows can be read with whole vectors")
-        or unless(len(pattern.taps) < words, "a vector load would bring only one word")
+        or unless(len(pattern.taps) * TAP_COST[cpu.isa] < words, "a vector load would bring too few words")
         or stage.moves
     )
 

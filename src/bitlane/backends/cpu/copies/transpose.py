@@ -19,6 +19,7 @@ from bitlane.tensor import ceil_div, round_up
 from bitlane.tensor.moves import Axis, Move, Path, Stage
 
 LINE, SQUARE_BYTES = 64, 16
+CLOSE_ROW_BYTES = 256
 LEAST_WORDS = 12 << 10
 TILE_BYTES, SOURCE_RUN_BYTES = 256 << 10, 1024  # a tile stays in L2, and its runs are long on both sides
 
@@ -54,10 +55,13 @@ def _call(move: Move, riders: Sequence[Move], cpu: Cpu) -> Call:
     width = min(x.size, round_up(TILE_BYTES // height, LINE) // word)
     tiles = [_cut(x, width, SQUARE_BYTES // word), _cut(y, height, VECTOR_BYTES[cpu.isa] // word), *outer]
     # An odd number of lines, so that a column of the tile spreads over all the cache's sets.
-    pitch = (ceil_div(width * word + SQUARE_BYTES, LINE) | 1) * LINE
+    scratch_pitch = (ceil_div(width * word + SQUARE_BYTES, LINE) | 1) * LINE
+    streams = should_stream([move])
+    in_place = y.to_stride < CLOSE_ROW_BYTES and not streams
+    pitch = y.to_stride if in_place else scratch_pitch
     tasks = min(math.prod(axis.size for axis in tiles), tasks_for(move.to.nbytes, cpu))
     sides = (x, width, tiles[0].size), (y, height, tiles[1].size)
-    arguments = move_argument(move, tiles), *sides, pitch, should_stream([move]), move_list(fitted(riders), word=1)
+    arguments = move_argument(move, tiles), *sides, pitch, in_place, streams, move_list(fitted(riders), word=1)
     return call(f"tiled_transpose_{word}", tasks, *arguments)
 
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Sequence
 
 from bitlane.backends.copies import MISFITS, Route
-from bitlane.backends.gpu.copies.arguments import PACKS, WORDS_PER_THREAD
+from bitlane.backends.gpu.copies.arguments import PACKS, THREADS, WORDS_PER_THREAD
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.kernel import Refusal, unless
 from bitlane.backends.steps import Argument
 from bitlane.tensor import Tensor, ceil_div, round_up
 from bitlane.tensor.moves import SHORT_ROW, Move, Path, Stage
 
-LEAST_THREADS = 128
+RESIDENT_THREADS = 2048  # of a multiprocessor
 LEAST_ROWS, MOST_PLANES = 1000, 65535
 
 
@@ -43,11 +43,14 @@ def _plan(stage: Stage, gpu: Gpu) -> list[Launch]:
     assert stage.short_rows
     to, columns = stage.short_rows
     planes, rows, width = to.shape
-    rows_at_once = round_up(LEAST_THREADS, math.lcm(width, WARP)) // width
-    grid = ceil_div(rows, rows_at_once * WORDS_PER_THREAD), planes
+    rows_at_once = round_up(THREADS, math.lcm(width, WARP)) // width
+    # A thread takes several rows only once there are enough threads to half fill the GPU.
+    passes = min(WORDS_PER_THREAD, ceil_div(2 * to.size, RESIDENT_THREADS * gpu.target.multiprocessors))
+    rows_per_block = rows_at_once * passes
+    grid = ceil_div(rows, rows_per_block), planes
     kernel = instance("copies/short_rows.cu", "short_rows", *PACKS[to.itemsize])
     padded = (_bands(columns) * SHORT_ROW)[:SHORT_ROW]
-    return [launch(kernel, grid, (width, rows_at_once), to, to.strides[0], rows, tuple(padded))]
+    return [launch(kernel, grid, (width, rows_at_once), to, to.strides[0], rows, rows_per_block, tuple(padded))]
 
 
 SHORT_ROWS = Route(Path.SHORT_ROWS, _take, _plan)

@@ -2,6 +2,7 @@
 //
 // Rows that lie a power of two apart share a few cache sets, so neither side can keep a tile in the cache. The tile is
 // built in scratch memory instead: each source line is read once, and each destination line is written once and whole.
+// Only a destination of close rows, which the cache does hold, is built in place.
 // A task owns a run of tiles, and the same share of the riders: narrow inputs, whose rows share lines with the tiles'.
 #include <utility>
 
@@ -63,13 +64,13 @@ struct Side {
 
 // Axes 0 and 1 of `tiles` count the tiles along x and y.
 template <int WORD>
-void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool streams, List<Move> riders) {
+void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool in_place, bool streams, List<Move> riders) {
   constexpr i64 STEP_X = SQUARE_BYTES / WORD, STEP_Y = VECTOR_BYTES / WORD;
-  u8* const scratch = static_cast<u8*>(task.scratch);
   const i64 stride = x.axis.from_stride;
   for (i64 index = task.begin(tiles.count); index < task.end(tiles.count); ++index) {
     const Place tile = locate(tiles, index);
     const i64 width = x.extent(tile.index[0]), height = y.extent(tile.index[1]);
+    u8* const built = in_place ? tile.to : static_cast<u8*>(task.scratch);
     // A last step that would stick out moves back, and does some words twice.
     for (i64 next_x = 0; next_x < width; next_x += STEP_X) {
       const i64 at_x = lesser(next_x, width - STEP_X);
@@ -84,15 +85,15 @@ void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool stre
       for (i64 next_y = 0; next_y < height; next_y += STEP_Y) {
         const i64 at_y = lesser(next_y, height - STEP_Y);
         if (next_y * WORD % LINE == 0) prefetch(next_y * WORD);
-        transpose_squares<WORD>(scratch + at_y * pitch + at_x * WORD, pitch, rows + at_y * WORD, stride);
+        transpose_squares<WORD>(built + at_y * pitch + at_x * WORD, pitch, rows + at_y * WORD, stride);
       }
     }
-    for (i64 row = 0; row < height; ++row) {
+    for (i64 row = 0; row < height && !in_place; ++row) {
       u8* to = tile.to + row * y.axis.to_stride;
       // The lines at a row's two ends are only partly written, and so must be read.
       __builtin_prefetch(to + WRITE_AHEAD * y.axis.to_stride, 1);
       __builtin_prefetch(to + WRITE_AHEAD * y.axis.to_stride + width * WORD - 1, 1);
-      const u8* from = scratch + row * pitch;
+      const u8* from = built + row * pitch;
       streams ? copy_streaming(to, from, width * WORD) : copy_cached(to, from, width * WORD);
     }
   }

@@ -21,10 +21,10 @@ struct Bands {
 
 template <class T, int COUNT>
 __global__ void __launch_bounds__(MOST_THREADS)
-    short_rows(u8* out, i64 plane_stride, i64 rows, const __grid_constant__ Bands bands) {
+    short_rows(u8* out, i64 plane_stride, i64 rows, i64 rows_per_block, const __grid_constant__ Bands bands) {
   using Word = Pack<T, COUNT>;
   release_next_kernel();
-  const i64 row = i64(blockIdx.x) * blockDim.y * WORDS_PER_THREAD + threadIdx.y;
+  const i64 row = blockIdx.x * rows_per_block + threadIdx.y;
   // Lanes that index the parameters differently are served one by one, so all of them look at every band.
   const u8* from = nullptr;
   i64 advance = 0;
@@ -37,16 +37,16 @@ __global__ void __launch_bounds__(MOST_THREADS)
     advance = blockDim.y * band.row_stride;
   }
   Word* to = reinterpret_cast<Word*>(out + blockIdx.y * plane_stride) + row * blockDim.x + threadIdx.x;
-  const i64 rows_left = rows - row;
+  const int rows_left = lesser(rows - row, rows_per_block - threadIdx.y);
   wait_for_previous_kernel();
 
   Word words[WORDS_PER_THREAD] = {};
 #pragma unroll
   for (int i = 0; i < WORDS_PER_THREAD; ++i, from += advance)
-    if (i * blockDim.y < rows_left) words[i] = *reinterpret_cast<const Word*>(from);
+    if (i * int(blockDim.y) < rows_left) words[i] = *reinterpret_cast<const Word*>(from);
 #pragma unroll
   for (int i = 0; i < WORDS_PER_THREAD; ++i)
-    if (i * blockDim.y < rows_left) to[i * blockDim.y * blockDim.x] = words[i];
+    if (i * int(blockDim.y) < rows_left) to[i * blockDim.y * blockDim.x] = words[i];
 }
 
 }  // namespace bitlane
