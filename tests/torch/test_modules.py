@@ -84,7 +84,8 @@ def test_the_weight_reads_as_a_float_matrix(where, draw):
     weights, dense = draw(device=where)
     weight = bt.Linear(weights).bfloat16().weight
     assert (weight.shape, weight.dtype, weight.device) == (dense.shape, torch.bfloat16, dense.device)
-    assert torch.equal(weight.T, dense.T.bfloat16())
+    for read in (weight.T.T, copy.deepcopy(weight), through_torch_save(weight, weights_only=True)):
+        assert torch.equal(read, dense.bfloat16())
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ class Family(Enum):
     TRITS = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # hashed at every eager call, and by identity that is free
 class BlockFormat:
     name: str
     family: Family

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -31,6 +31,12 @@ class StandIn(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         raise BitlaneError(READ_ONLY)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        return self.packed.decoded()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        return self.packed.decoded().__reduce_ex__(protocol)
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

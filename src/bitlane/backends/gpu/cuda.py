@@ -20,7 +20,8 @@ from bitlane.backends.steps import Executable, Locate, Step, Words
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.tensor import Array, Buffer, Role, Shape
 
-OLDEST_ARCH, DEPENDENT_LAUNCH_ARCH, OLDEST_DRIVER = 75, 90, 13000
+OLDEST_ARCH, DEPENDENT_LAUNCH_ARCH = 75, 90
+CUDA_MAJOR = cu.CUDA_VERSION // 1000  # 13, or 12 beside a CUDA 12 build of PyTorch
 Attribute = cu.CUdevice_attribute
 
 
@@ -37,8 +38,8 @@ def device_count() -> int:
         raise BitlaneError("no NVIDIA driver was found; install one, or use --device cpu") from None
     if status:
         raise BitlaneError(f"no usable NVIDIA GPU was found ({status.name}); use --device cpu")
-    if check(cu.cuDriverGetVersion()) < OLDEST_DRIVER:
-        raise BitlaneError("the NVIDIA driver is too old for CUDA 13; install 580 or later, or use --device cpu")
+    if check(cu.cuDriverGetVersion()) // 1000 < CUDA_MAJOR:
+        raise BitlaneError(f"the NVIDIA driver is too old for CUDA {CUDA_MAJOR}; get 580 or later, or use --device cpu")
     return int(check(cu.cuDeviceGetCount()))
 
 
