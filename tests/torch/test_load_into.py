@@ -43,6 +43,13 @@ def test_a_meta_model_gives_the_output_of_its_twin(where, write_gguf, nmse):
         bt.load_into(model, path)
 
 
+def test_a_layer_may_have_two_names(write_gguf):
+    path, decoded = write_gguf({"0.weight": (torch.randn(32, 32), "Q8_0")})
+    model = bt.load_into(nn.Sequential(*[nn.Linear(32, 32, bias=False, device="meta")] * 2), path)
+    assert type(model[1]) is bt.Linear
+    assert torch.equal(model[1].weight, decoded["0.weight"])
+
+
 @pytest.mark.parametrize("names", [{"proj.w": "weight"}, {"weight": "proj.w"}])
 def test_names_go_either_way_round(names, write_gguf):
     path, decoded = write_gguf({"proj.w": (torch.randn(4, 32), "Q4_0"), "bias": (torch.randn(4), "BF16")})

@@ -142,6 +142,8 @@ def test_a_state_dict_that_does_not_fit_is_refused(draw):
         with pytest.raises(RuntimeError, match=message):
             layer.load_state_dict(state)
     assert torch.equal(layer.weight, dense)
+    with pytest.raises(RuntimeError, match="288 weights is not whole Q4_K blocks"):
+        bt.Linear(draw("Q8_0", (37, 288))[0]).load_state_dict(layer.state_dict())
 
 
 @pytest.mark.parametrize("assign", [False, True])
@@ -149,7 +151,7 @@ def test_to_meta_and_back(assign, tied, ids, where):
     state, expected = tied.state_dict(), tied(ids)
     assert tied.to("meta")(ids.to("meta")).shape == expected.shape
     (tied if assign else tied.to_empty(device=where)).load_state_dict(state, assign=assign)
-    assert torch.equal(tied.to(where)(ids), expected)
+    assert torch.equal(tied(ids), expected)
 
 
 @pytest.mark.gpu

@@ -63,6 +63,8 @@ def test_a_tracer_sees_the_product(draw):
 def test_mismatched_operands_are_refused(draw):
     with pytest.raises(bl.BitlaneError, match="last axes must be equal"):
         bt.mul_mat(draw()[0], torch.zeros(2, 512, requires_grad=True))
+    with pytest.raises(bl.BitlaneError, match="too few"):
+        torch.ops.bitlane.mul_mat(torch.zeros(144, dtype=torch.uint8), torch.zeros(256), "Q4_K", (64, 256))
     with pytest.raises(bl.BitlaneError, match="other axes must be equal"):
         bt.concat([torch.zeros(2, 3, requires_grad=True), torch.zeros(2, 4)])
 

@@ -16,13 +16,17 @@ def _attach_tensor(w: QTensor) -> None:
         vars(w)["_tensor"] = memory.borrow(w)
 
 
+# As a method, because PyTorch 2.11 passes such a function no other object.
+QTensor._attach_tensor = _attach_tensor  # type: ignore[attr-defined]
+
+
 def mul_mat(w: QTensor | torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """x @ w.T, in x's type. `w` is a QTensor or a float tensor (rows, k), and x is (..., k)."""
     if not isinstance(w, QTensor):
         return ops.mul_mat(w, x)
     if not ops.is_observed(x):
         return eager.mul_mat(w, x)
-    _attach_tensor(w)
+    w._attach_tensor()  # type: ignore[attr-defined]
     return ops.mul_mat(w._tensor, x, w.type, w.shape)  # type: ignore[attr-defined]
 
 

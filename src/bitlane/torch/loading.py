@@ -45,7 +45,7 @@ class Source:
         blocks, order = self._in_order(self.stored.blocks.reshape(shape[0], -1)), None
         if self.columns is not None:
             runs = self.columns.reshape(-1, self.block_weights)
-            if np.array_equal(runs % self.block_weights, np.indices(runs.shape)[1]) and (np.diff(runs) == 1).all():
+            if (np.diff(runs) == 1).all() and not (runs[:, 0] % self.block_weights).any():
                 by_block = blocks.reshape(shape[0], len(runs), -1)
                 blocks = by_block[:, runs[:, 0] // self.block_weights].reshape(blocks.shape)
             else:  # the order cuts across blocks, so the activations are put in the file's order instead
@@ -94,7 +94,7 @@ def fill(module: nn.Module, sources: Mapping[str, Source], path: Path, device: D
     sources = {name: of_tensor[id(tensor)] for name, tensor in targets.items() if id(tensor) in of_tensor} | {**sources}
     _check(module, targets, sources, path)
 
-    loaded: dict[tuple[Source, type[PackedModule] | bool], PackedWeights | torch.Tensor] = {}
+    loaded: dict[tuple[Source, bool], PackedWeights | torch.Tensor] = {}
     for name, source in sources.items():
         target, (owner_name, _, attribute) = targets[name], name.rpartition(".")
         owner, shape = module.get_submodule(owner_name), tuple(target.shape)
@@ -120,14 +120,14 @@ def _as_kind(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
 def _packed_class(layer: nn.Module, source: Source) -> type[PackedModule] | None:
     """None for a layer that does more than ours would, or whose rows are not whole blocks."""
     forward = type(layer).forward
-    if forward is nn.Linear.forward:
+    if forward in (nn.Linear.forward, Linear.forward):  # a layer with two names comes here twice
         packed_class: type[PackedModule] = Linear
-    elif forward is nn.Embedding.forward and layer.max_norm is None:
+    elif forward in (nn.Embedding.forward, Embedding.forward) and layer.max_norm is None:
         packed_class = Embedding
     else:
         return None
-    multiplied = source.stored.type in (*FORMATS, *FLOAT_TYPES) and source.stored.blocks.size
-    return packed_class if multiplied and layer.weight.shape[1] % source.block_weights == 0 else None
+    has_kernels = source.stored.type in (*FORMATS, *FLOAT_TYPES) and source.stored.blocks.size
+    return packed_class if has_kernels and layer.weight.shape[1] % source.block_weights == 0 else None
 
 
 def _check(module: nn.Module, targets: Mapping[str, torch.Tensor], sources: Mapping[str, Source], path: Path) -> None:

@@ -10,6 +10,7 @@ from bitlane.backends import Device, open_device
 from bitlane.eager import QTensor
 from bitlane.eager.call import WeightKind
 from bitlane.eager.libraries import LIBRARIES
+from bitlane.errors import BitlaneError
 from bitlane.quants import weight_type
 from bitlane.tensor import Array, Shape
 
@@ -54,7 +55,10 @@ def argument(data: torch.Tensor, type: str, shape: Shape) -> tuple[int, WeightKi
 
 @cache
 def _kind(device: torch.device, threads: int, type: str, shape: Shape, nbytes: int) -> WeightKind:
-    return WeightKind(_device(device, threads), weight_type(type), shape, nbytes)
+    kind = WeightKind(_device(device, threads), weight_type(type), shape, nbytes)
+    if nbytes < kind.operand().nbytes:
+        raise BitlaneError(f"{nbytes} bytes are too few for {type} weights {shape}; give a layer's own type and shape")
+    return kind
 
 
 def _device(device: torch.device, threads: int | None = None) -> Device:

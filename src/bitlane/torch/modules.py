@@ -54,7 +54,7 @@ class PackedModule(nn.Module):
         if BLOCKS not in state:
             missing.append(prefix + BLOCKS)
         else:
-            placed = state[BLOCKS] if metadata.get("assign_to_params_buffers") else self.packed.data
+            placed = state.get(TYPE, state[BLOCKS]) if metadata.get("assign_to_params_buffers") else self.packed.data
             try:
                 self.packed.load(state, placed.device)
             except BitlaneError as error:

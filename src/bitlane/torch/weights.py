@@ -6,6 +6,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import numpy as np
 import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quant_shape_from_byte_shape
 
@@ -54,25 +55,28 @@ class PackedWeights:
         if like.device != self.data.device:
             if like.is_meta:
                 self.data = self.data.to(like.device)
+            elif self.data.is_meta:
+                self.data = memory.pack(np.zeros(self._blocks_shape(self.type), np.uint8), self.type, like.device)
             else:
                 self.data = memory.pack(self._blocks().numpy(), self.type, like.device)
             self.columns = None if self.columns is None else conversion(self.columns)
         self.dtype = like.dtype
 
     def state(self) -> dict[str, torch.Tensor]:
-        """GGUF's blocks and its number for their type, on the CPU."""
-        state = {BLOCKS: self._blocks(), TYPE: torch.tensor(GGMLQuantizationType[self.type].value, device="cpu")}
+        """GGUF's blocks, and its number for their type. The blocks are on the CPU, to spare a GPU's memory."""
+        number = torch.tensor(GGMLQuantizationType[self.type].value, device=self.data.device)
+        state = {BLOCKS: self._blocks(), TYPE: number}
         return state if self.columns is None else state | {COLUMNS: self.columns}
 
     def load(self, state: Mapping[str, torch.Tensor], device: torch.device) -> None:
         """Take another matrix of this shape, of any type."""
+        if device.type == "meta":  # as with a parameter, nothing happens
+            return
         blocks, type = state[BLOCKS], TYPE_NAMES.get(int(state[TYPE])) if TYPE in state else self.type
         if type is None:
             raise BitlaneError(f"the weight type {int(state[TYPE])} is unknown; load another quantization")
         if (blocks.dtype, blocks.shape) != (torch.uint8, expected := self._blocks_shape(type)):
             raise BitlaneError(f"got {blocks.dtype} {tuple(blocks.shape)}; give {type} blocks as uint8 {expected}")
-        if device.type == "meta":
-            return
         data = memory.pack(blocks.cpu().numpy(), type, device)
         # Where it can, the memory stays, as a CUDA graph may hold its address.
         self.data = self.data.copy_(data) if (self.data.device, self.type) == (device, type) else data
@@ -80,11 +84,13 @@ class PackedWeights:
 
     def _blocks(self) -> torch.Tensor:
         if self.data.is_meta:
-            return torch.zeros(self._blocks_shape(self.type), dtype=torch.uint8, device="cpu")
+            return self.data.new_empty(self._blocks_shape(self.type))
         return torch.from_numpy(memory.unpack(self.data, self.type, self.shape))
 
     def _blocks_shape(self, type: str) -> Shape:
         (rows, k), (block_weights, block_bytes) = self.shape, GGML_QUANT_SIZES[GGMLQuantizationType[type]]
+        if k % block_weights:
+            raise BitlaneError(f"a row of {k} weights is not whole {type} blocks; load weights of this layer's shape")
         return rows, k // block_weights * block_bytes
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
