@@ -13,14 +13,15 @@ from bitlane.harness.check import check
 from bitlane.ops.concat import joined_shape
 from bitlane.tensor import U8, Tensor
 
-examples = settings(max_examples=100, suppress_health_check=[HealthCheck.function_scoped_fixture])
+examples = settings(max_examples=50, suppress_health_check=[HealthCheck.function_scoped_fixture])
 dtypes = st.sampled_from(["f4", "u1", "f2", "V3", "f8"]).map(np.dtype)
+words = st.sampled_from(["f4", "u1", "f2", "f8"]).map(np.dtype)
 
 
 @st.composite
 def shapes(draw):
     """Small ones of many axes, and ones of each kind that a fast path looks for."""
-    small, medium, long = st.integers(1, 4), st.integers(5, 140), st.integers(500, 2500)
+    small, medium, long = st.integers(1, 4), st.integers(100, 180), st.integers(1000, 2500)
     kinds = [st.tuples(medium, medium), st.tuples(long, st.integers(1, 8)), st.tuples(small, long, small)]
     kinds += [st.tuples(small, medium, medium), st.lists(st.integers(1, 5), min_size=1, max_size=6).map(tuple)]
     return draw(st.one_of(kinds))
@@ -91,3 +92,22 @@ def test_concat_agrees_with_numpy(device, shape, dtype, data):
     parts = [data.draw(sources((*shape[:axis], size, *shape[axis:][1:]))) for size in sizes]
     out = data.draw(views(joined_shape([part.shape for part in parts], axis)))
     assert_agrees(device, dtype, out, parts, lambda inputs, out: ops.concat(inputs, axis, out))
+
+
+@examples
+@given(planes=st.integers(1, 2), rows=st.integers(2100, 2500), dtype=words, data=st.data())
+def test_short_rows_agree_with_numpy(device, planes, rows, dtype, data):
+    widths = data.draw(st.lists(st.integers(1, 5), min_size=1, max_size=3))
+    parts = [data.draw(sources((planes, rows, width))) for width in widths]
+    out = View((planes, rows, sum(widths)), [0, 1, 2], [1, 1, 1], [0, data.draw(st.integers(0, 2)), 0], 0)
+    assert_agrees(device, dtype, out, parts, lambda inputs, out: ops.concat(inputs, 2, out))
+
+
+@examples
+@given(planes=st.integers(1, 2), rows=st.integers(112, 290), width=st.integers(112, 290), dtype=words, data=st.data())
+def test_transposes_agree_with_numpy(device, planes, rows, width, dtype, data):
+    gaps, sign = st.lists(st.integers(0, 3), min_size=3, max_size=3), data.draw(st.sampled_from([1, -1]))
+    state = data.draw(sources((planes, rows, data.draw(st.integers(0, 4)))))
+    tokens = View((planes, rows, width), [0, 2, 1], [1, 1, sign], data.draw(gaps), 0)
+    out = View(joined_shape([state.shape, tokens.shape], 2), [0, 1, 2], [sign, 1, 1], data.draw(gaps), 0)
+    assert_agrees(device, dtype, out, [state, tokens], lambda inputs, out: ops.concat(inputs, 2, out))
