@@ -1,5 +1,6 @@
 """The list of commands, and how a failure reaches the user."""
 
+import gc
 import io
 import logging
 import os
@@ -34,6 +35,7 @@ for command in (run, bench, perplexity, explain, profile, convert, devices, test
 
 
 def main() -> None:
+    gc.freeze()  # sweeping the imported modules, at exit above all, costs a tenth of a second
     warnings = logging.StreamHandler()
     warnings.setFormatter(logging.Formatter("bitlane: %(message)s"))
     logging.getLogger("bitlane").addHandler(warnings)
