@@ -37,6 +37,12 @@ def codec_of(cpu: Cpu, weight: Operand) -> Codec:
     return _codec(cpu.isa, weight.format.name if isinstance(weight, Packed) else NATIVE_NAMES[weight.dtype])
 
 
+@cache
+def amx_codec(isa: str) -> Codec | None:
+    """None unless the instruction set, the processor and the system all allow it."""
+    return _codec(isa, "amx") if native.library(f"cpu_{isa}").bl_enable_amx() else None
+
+
 def packed_strides(cpu: Cpu, format: BlockFormat, shape: Shape) -> tuple[int, int]:
     """The bytes of a row, and of a matrix with its rows padded to whole tiles."""
     codec = _codec(cpu.isa, format.name)

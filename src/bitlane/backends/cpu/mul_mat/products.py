@@ -1,20 +1,21 @@
 """mul_mat in its three regimes, and its indexed form. Each encodes the activation once, then multiplies."""
 
-from collections.abc import Callable
-
 from bitlane import ops
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import rows, tasks_for
-from bitlane.backends.cpu.mul_mat.codecs import RUN, Codec, codec_of, float_rows, weights
+from bitlane.backends.cpu.mul_mat.codecs import RUN, Codec, amx_codec, codec_of, float_rows, weights
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops.mul_mat import Projection
+from bitlane.quants import Packed
 from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 
 # Up to this many tokens, streaming the weights is faster than the GEMM.
 MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = 12, 8
-# A task of the GEMM keeps the records and sums of this many tokens in L2.
-GEMM_TOKENS = 256
+# From this many on, the matrix unit makes up for decoding the weights further.
+LEAST_AMX_TOKENS = 40
+# A task of the GEMM keeps the records of this many tokens in L2, and their sums for a band of tiles.
+GEMM_TOKENS, AMX_TOKENS, BAND_TILES = 256, 512, 16
 # One expert's batch, and the bytes of its records.
 MOST_IN_BATCH, BATCH_BYTES = 64, 1 << 18
 # Less work than this, in weights times tokens, is done sooner than another thread can be handed it.
@@ -26,25 +27,33 @@ def _matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[0] * tensor.shape[1], tensor.shape[2])
 
 
-def _encode(
-    node: Projection, cpu: Cpu, width_of: Callable[[Codec], int], *, for_gemm: bool = False
-) -> tuple[Call, Argument]:
-    """The step that encodes the activation, and the list of products that read it."""
+def _encoding(codec: Codec, tokens: int, runs: int, width: int | None) -> tuple[int, Tensor, int, int]:
+    slab_runs = max(1, runs if width else min(runs, codec.slab // RUN))
+    width = width or codec.gemm_width
+    records = Tensor.empty((round_up(tokens, width), round_up(runs, slab_runs), codec.record_bytes), U8)
+    return codec.address, records, width, slab_runs
+
+
+def _encode(node: Projection, cpu: Cpu, width: int | None, multiplier: Codec | None = None) -> tuple[Call, Argument]:
+    """The step that encodes the activation, and the list of products that read it.
+
+    Without a `width` the records are for the GEMM. A `multiplier` takes the place of each weight's own codec.
+    """
     x, gate = _matrix(node.x), node.gate and _matrix(node.gate)
     tokens, k = x.shape
     runs, tasks = ceil_div(k, RUN), tasks_for(cpu, tokens, x.size)
     residual = rows(node.residual if isinstance(node, ops.MulMat) else None)
-    encodings: dict[int, tuple[int, Tensor, int]] = {}
+    encodings: dict[int, tuple[int, Tensor, int, int]] = {}
     products = []
     for weight, out in zip(node.weights, node.outs, strict=True):
-        codec = codec_of(cpu, weight)
-        width = width_of(codec)
-        records = Tensor.empty((round_up(tokens, width), runs, codec.record_bytes), U8)
-        _, records, _ = encodings.setdefault(codec.encode, (codec.address, records, width))
-        products.append((weights(cpu, weight), records, float_rows(_matrix(out)), residual))
+        codec = multiplier or codec_of(cpu, weight)
+        if codec.encode not in encodings:
+            encodings[codec.encode] = _encoding(codec, tokens, runs, width)
+        records = encodings[codec.encode][1]
+        products.append((weights(cpu, weight), codec.address, records, float_rows(_matrix(out)), residual))
     activation = float_rows(x), rows(gate), node.norm, tokens, k, node.norm.size if node.norm else 0, float(node.eps)
     staging = rows(Tensor.empty((tasks, runs * RUN)))
-    step = call("encode", tasks, activation, staging, for_gemm, (len(encodings), *encodings.values()))
+    step = call("encode", tasks, activation, staging, not width, (len(encodings), *encodings.values()))
     return step, (len(products), *products)
 
 
@@ -72,16 +81,34 @@ def _batch_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
 
 def _stream_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
     tokens = node.x.shape[0]
-    encode, products = _encode(node, cpu, lambda _: tokens)
+    encode, products = _encode(node, cpu, tokens)
     return [encode, call("mul_mat_stream", _tasks(node, cpu), tokens, products)]
 
 
-def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
+def _blocked_plan(node: ops.MulMat, cpu: Cpu, entry: str, most_tokens: int, multiplier: Codec | None) -> list[Call]:
     tokens = node.x.shape[0]
-    encode, products = _encode(node, cpu, lambda codec: codec.gemm_width, for_gemm=True)
-    token_parts = ceil_div(tokens, GEMM_TOKENS)
-    tasks = round_up(_tasks(node, cpu), token_parts)
-    return [encode, call("mul_mat_gemm", tasks, tokens, token_parts, products)]
+    encode, products = _encode(node, cpu, None, multiplier)
+    token_parts = ceil_div(tokens, most_tokens)
+    bands = ceil_div(sum(out.shape[1] for out in node.outs), BAND_TILES * codec_of(cpu, node.weights[0]).lanes)
+    row_parts = max(ceil_div(_tasks(node, cpu), token_parts), bands - bands % cpu.threads)
+    return [encode, call(entry, row_parts * token_parts, tokens, token_parts, products)]
+
+
+def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
+    return _blocked_plan(node, cpu, "mul_mat_gemm", GEMM_TOKENS, None)
+
+
+def _amx_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
+    return (
+        unless(isinstance(node.weights[0], Packed), "it would round float weights")
+        or unless(node.x.shape[0] >= LEAST_AMX_TOKENS, f"it takes {LEAST_AMX_TOKENS} tokens or more")
+        or unless(amx_codec(cpu.isa) is not None, "it needs Intel's AMX")
+        or _gemm_gate(node, cpu)
+    )
+
+
+def _amx_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
+    return _blocked_plan(node, cpu, "mul_mat_amx", AMX_TOKENS, amx_codec(cpu.isa))
 
 
 def _indexed_gate(node: ops.MulMatIndexed, cpu: Cpu) -> Refusal | None:
@@ -97,7 +124,7 @@ def _indexed_plan(node: ops.MulMatIndexed, cpu: Cpu) -> list[Call]:
     token_bytes = ceil_div(k, RUN) * max(codec_of(cpu, weight).record_bytes for weight in node.weights)
     most_in_batch = min(MOST_IN_BATCH, ceil_div(BATCH_BYTES, max(1, token_bytes)))
     schedule = tuple(Tensor.empty(shape, I32) for shape in ((1,), (slots, 3), (slots,)))
-    encode, products = _encode(node, cpu, lambda _: 1)
+    encode, products = _encode(node, cpu, 1)
     return [
         call("sort_slots", 1, schedule, Tensor.empty((experts + 1,), I32), node.ids, slots, experts, most_in_batch),
         encode,
@@ -108,6 +135,7 @@ def _indexed_plan(node: ops.MulMatIndexed, cpu: Cpu) -> list[Call]:
 KERNELS = (
     Kernel("mul_mat_vector", ops.MulMat, _vector_gate, _stream_plan),
     Kernel("mul_mat_batch", ops.MulMat, _batch_gate, _stream_plan),
+    Kernel("mul_mat_amx", ops.MulMat, _amx_gate, _amx_plan),
     Kernel("mul_mat_gemm", ops.MulMat, _gemm_gate, _gemm_plan),
     Kernel("mul_mat_indexed", ops.MulMatIndexed, _indexed_gate, _indexed_plan),
 )

@@ -5,7 +5,7 @@ import numpy as np
 from bitlane.quants import BlockFormat, Family
 from bitlane.tensor import Array
 
-LEVELS_BYTES = 64
+LEVELS_BYTES, MOST_PERMUTED = 64, 1024
 
 
 def lookup_tables(format: BlockFormat, isa: str) -> Array:
@@ -14,24 +14,23 @@ def lookup_tables(format: BlockFormat, isa: str) -> Array:
     if format.family is Family.TABLE:
         return _biased(codebook[:, 0])
     values = np.unique(codebook)
-    picked = np.resize(values, 8)
+    picked = np.resize(np.resize(values, max(4, len(values))), 8)
     levels = np.r_[picked, -picked] if format.family is Family.GRID else np.r_[picked + 1, picked - 1]
     numbers = np.searchsorted(values, codebook)
+    entry = np.dtype(f"u{codebook.shape[1] // 2}")
     if isa == "portable":
-        entries = np.stack([_joined(codebook[:, odd::2] & 0xFF, 8) for odd in (0, 1)]).astype(np.uint32)
-    elif isa == "avx2":
-        entries = _joined(numbers, 4).astype(np.uint32)
+        entries = np.stack([_joined(codebook[:, odd::2] & 0xFF, 8) for odd in (0, 1)]).astype(entry)
+    elif isa == "avx2" or len(codebook) > MOST_PERMUTED:
+        entries = _joined(numbers, 4).astype(entry)
     else:
         halves = numbers.reshape(len(numbers), 2, -1).swapaxes(0, 1)
-        entries = (_joined(halves, 4) if halves.shape[-1] == 2 else _joined(halves[..., [0, 2, 1, 3]], 2)).astype(
-            np.uint8
-        )
+        packed = _joined(halves, 4) if codebook.shape[1] == 4 else _joined(halves[..., [0, 2, 1, 3]], 2)
+        entries = packed.astype(np.uint8)
     return np.concatenate([_biased(levels), entries.ravel().view(np.uint8)])
 
 
 def _biased(levels: Array) -> Array:
     """Plus the greatest magnitude, which makes them unsigned."""
-
     return np.resize(levels + np.abs(levels).max(), LEVELS_BYTES).astype(np.uint8)
 
 

@@ -15,40 +15,42 @@ template <class F>
 void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* records, i64 tokens) {
   using S = SchemeOf<F>;
   constexpr int AHEAD = Layout<F>::BYTES * LANES + STREAM_AHEAD;  // a block's scales, at its end, are read first
-  const auto multiply = [&](i64 tokens) BL_INLINE_LAMBDA {
-    for_each_run<F>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto& run) BL_INLINE_LAMBDA {
-      const auto* x = pinned(reinterpret_cast<const typename S::Record*>(records) + index * tokens);
-      Floats* sum = sums + tile * tokens;
-      const auto* end = x + tokens;
-      for (; end - x >= AT_ONCE; x += AT_ONCE, sum += AT_ONCE)
-        S::template multiply<true>(reinterpret_cast<Floats(&)[AT_ONCE][1]>(*sum), &run, x);
-      BL_NO_UNROLL for (; x < end; ++x, ++sum)
-          S::template multiply<true>(reinterpret_cast<Floats(&)[1][1]>(*sum), &run, x);
-    });
-  };
-  for (i64 i = 0; i < tiles.count * tokens; ++i) sums[i] = Floats{};
-  tokens == 1 ? multiply(1) : multiply(tokens);
+  const auto* all = reinterpret_cast<const typename S::Record*>(records);
+  for (i64 i = 0; i < STREAMS * tokens; ++i) sums[i] = Floats{};
+  if (tokens == 1) {
+    // Two tiles share the token's broadcasts, unless a codebook needs the registers.
+    constexpr int JOINT = Layout<F>::OCTETS ? 1 : 2;
+    return for_each_run<F, JOINT, L1>(
+        tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+          S::template multiply<true>(reinterpret_cast<Floats(&)[1][JOINT]>(sums[tile]), runs, pinned(all + index));
+        });
+  }
+  for_each_run<F, 1, L1>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
+    const auto *x = pinned(all + index * tokens), *end = x + tokens;
+    Floats* sum = sums + tile * tokens;
+    for (; end - x >= AT_ONCE; x += AT_ONCE, sum += AT_ONCE)
+      S::template multiply<true>(reinterpret_cast<Floats(&)[AT_ONCE][1]>(*sum), run, x);
+    BL_NO_UNROLL for (; x < end; ++x, ++sum)
+        S::template multiply<true>(reinterpret_cast<Floats(&)[1][1]>(*sum), run, x);
+  });
 }
 
 template <class F>
 void expand(void* __restrict panel, const Tiles& tiles, i64 first, i64 count) {
   const i64 to_next_slab = count / F::WEIGHTS * Layout<F>::BYTES * LANES;
-  for_each_run<F>(tiles, first, count, to_next_slab, [&](int tile, i64 index, const auto& run) BL_INLINE_LAMBDA {
-    static_cast<typename SchemeOf<F>::Run*>(panel)[index * PANEL_TILES + tile] = run;
+  for_each_run<F, 1, L2>(tiles, first, count, to_next_slab, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
+    static_cast<typename SchemeOf<F>::Run*>(panel)[index * PANEL_TILES + tile] = *run;
   });
 }
 
 template <class S, int ZERO, bool INTERLEAVED>
-void panel_columns(Floats* columns, const void* panel, i64 count) {
-  const auto* run = static_cast<const typename S::Run*>(panel);
-  for (i64 first = 0; first < count; first += RUN, run += PANEL_TILES) {
-    for (int slot = 0; slot < RUN; ++slot) {
-      const int group = slot / QUAD / S::GROUP_QUADS;
-      const Ints level = Ints(run->get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO;
-      Floats weight = run->scale[group] * to_floats(level);
-      if constexpr (S::MINS) weight += run->bias[group];
-      columns[first + weight_in_slot<INTERLEAVED>(slot)] = weight;
-    }
+void run_columns(Floats* __restrict columns, const void* panel, i64 index) {
+  const auto& run = static_cast<const typename S::Run*>(panel)[index];
+  BL_UNROLL for (int slot = 0; slot < RUN; ++slot) {
+    const int group = slot / QUAD / S::GROUP_QUADS;
+    Floats weight = run.scale[group] * to_floats(Ints(run.get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO);
+    if constexpr (S::MINS) weight += run.bias[group];
+    columns[weight_in_slot<INTERLEAVED>(slot)] = weight;
   }
 }
 
@@ -67,7 +69,7 @@ constexpr Codec block_codec() {
       .multiply_tiles = multiply_tiles<F>,
       .expand = expand<F>,
       .multiply_panel = multiply_panel<S, SUPER>,
-      .panel_columns = panel_columns<S, ZERO, INTERLEAVED>,
+      .run_columns = run_columns<S, ZERO, INTERLEAVED>,
       .bit_moves = bit_moves<F>,
   };
 }

@@ -39,7 +39,7 @@ BL_INLINE Words levels_of(Words nibbles, const u8* tables) {
 // No gathers: an entry is two bytes, kept in two tables, and vpermi2b looks 64 codes up among 128 bytes at once.
 // Four weights take a nibble each, and eight take two bits each.
 template <class F>
-class Codebook {
+class PermutedCodebook {
  public:
   BL_INLINE void open(PackedBlock<F>) {}
 
@@ -53,9 +53,12 @@ class Codebook {
         bit_is_set[bit] =
             _mm512_test_epi8_mask(__m512i(block.word(place / 32)), __m512i(broadcast(EACH_BYTE << place % 8)));
       }
-      const Shorts first = Shorts(look_up<F::CODE_BITS>(entries, low, bit_is_set));
-      const Shorts second = Shorts(look_up<F::CODE_BITS>(entries + (1 << F::CODE_BITS), low, bit_is_set));
-      const Words pairs[] = {Words((first & 0xFF) | second << 8), Words(first >> 8 | (second & 0xFF00))};
+      const __m512i first = look_up<F::CODE_BITS>(entries, low, bit_is_set);
+      const __m512i second = look_up<F::CODE_BITS>(entries + (1 << F::CODE_BITS), low, bit_is_set);
+      // The whole entries of the even codes, and those of the odd ones.
+      const __m512i neighbours = _mm512_set4_epi32(0x0E0F0C0D, 0x0A0B0809, 0x06070405, 0x02030001);
+      const Words pairs[] = {Words(_mm512_mask_shuffle_epi8(first, 0xAAAAAAAA'AAAAAAAA, second, neighbours)),
+                             Words(_mm512_mask_shuffle_epi8(second, 0x55555555'55555555, first, neighbours))};
       BL_UNROLL for (int pair = 0; pair < 2; ++pair) {
         if constexpr (F::SPAN == 4) octets[2 * quad + pair] = pairs[pair];
         if constexpr (F::SPAN == 8)
@@ -63,6 +66,8 @@ class Codebook {
       }
     }
   }
+
+  static BL_INLINE Words with_signs(Words octet, Words signs) { return octet ^ ((octet ^ signs) & NIBBLE_SIGNS); }
 
  private:
   template <int BITS>
@@ -79,64 +84,91 @@ class Codebook {
   }
 
   // Byte n of an entry holds weights 4n, 4n + 2, 4n + 1 and 4n + 3, so the bytes that start at its bits 0, 2, 8 and
-  // 10 have two neighbours in their nibbles.
+  // 10 have two neighbours in their nibbles. The levels repeat, so that the third bit of a nibble does not matter.
   static BL_INLINE Words spread(Words pair, int entry) {
     const __m512i starts = _mm512_set1_epi64(0x2A282220'0A080200 + entry * 0x10101010'10101010);
-    return Words(_mm512_multishift_epi64_epi8(starts, __m512i(pair))) & 0x33333333;
+    return Words(_mm512_multishift_epi64_epi8(starts, __m512i(pair)));
   }
 };
 
-#else
-
-// The entries of the two 16-bit codes in each lane. A load for each is faster than a gather instruction on most
-// processors that lack AVX-512.
-BL_INLINE std::pair<Words, Words> look_up_pairs(const u32* entries, const u32* codes) {
-  Vector<u32, 4> firsts[LANES / 4], seconds[LANES / 4];
-  BL_UNROLL for (int lane = 0; lane < LANES; ++lane) {
-    auto &first = firsts[lane / 4], &second = seconds[lane / 4];
-    u32 two = codes[lane];
-    asm("" : "+r"(two));  // one load for both
-    if (lane % 4 == 0) first = Vector<u32, 4>{entries[two & 0xFFFF]}, second = Vector<u32, 4>{entries[two >> 16]};
-    first[lane % 4] = entries[two & 0xFFFF], second[lane % 4] = entries[two >> 16];
-#ifdef BL_AVX2
-    asm volatile("" : "+x"(first), "+x"(second));  // in this order, or the compiler spills the codes
 #endif
-  }
-#ifdef BL_AVX2
-  return {Words(_mm256_set_m128i(__m128i(firsts[1]), __m128i(firsts[0]))),
-          Words(_mm256_set_m128i(__m128i(seconds[1]), __m128i(seconds[0])))};
-#else
-  return {*firsts, *seconds};
-#endif
-}
 
-// The codes of a block are first put together in memory, where scalar loads can reach them.
+// A load and an insert for each entry, which on most processors is faster than a gather instruction. An entry is a
+// word, or half a word if it is half an octet.
 template <class F>
-class Codebook {
+class LoadedCodebook {
+  using Entry = std::conditional_t<F::SPAN == 4, u16, u32>;
+  static constexpr int RUN_WORDS = RUN_QUADS / F::SPAN, PER_OCTET = 8 / F::SPAN;
+  static constexpr int PARTS = VECTOR_BYTES / 16, PER_PART = 16 / sizeof(Entry);
+  using Part = Vector<Entry, PER_PART>;
+
  public:
+  // Codes of over 8 bits are put together in memory, where scalar loads reach them.
   BL_INLINE void open(PackedBlock<F> block) {
-    BL_UNROLL for (int quad = 0; quad < Layout<F>::CODES / QUAD; ++quad) {
-      const int run = quad / (RUN_QUADS / F::SPAN), in_run = quad % (RUN_QUADS / F::SPAN);
-      const Shorts low = Shorts(block.codes(run, in_run)), high = Shorts(block.template codes<8>(run, in_run));
-      store_as(codes_[2 * quad], (low & 0xFF) | high << 8);
-      store_as(codes_[2 * quad + 1], low >> 8 | (high & 0xFF00));
+    BL_UNROLL for (int quad = 0; F::CODE_BITS > 8 && quad < Layout<F>::CODES / QUAD; ++quad) {
+      const Bytes low = Bytes(block.codes(quad / RUN_WORDS, quad % RUN_WORDS));
+      const Bytes high = Bytes(block.template codes<8>(quad / RUN_WORDS, quad % RUN_WORDS));
+      store_as(codes_[quad][0], interleave<0>(low, high, std::make_integer_sequence<int, VECTOR_BYTES>{}));
+      store_as(codes_[quad][1], interleave<8>(low, high, std::make_integer_sequence<int, VECTOR_BYTES>{}));
     }
   }
 
-  // An entry is a word, of which half an octet fills the low half.
-  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], PackedBlock<F>, const u8* table, i64 run) const {
-    BL_UNROLL for (int pair = 0; pair < RUN / F::SPAN / 2; ++pair) {
-      const auto [first, second] =
-          look_up_pairs(reinterpret_cast<const u32*>(table), codes_[run * (RUN / F::SPAN / 2) + pair]);
-      if constexpr (F::SPAN == 4) octets[pair] = first | second << 16;
-      if constexpr (F::SPAN == 8) octets[2 * pair] = first, octets[2 * pair + 1] = second;
+  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], PackedBlock<F> block, const u8* table, i64 run) const {
+    constexpr int WIDTH = F::CODE_BITS == 8 ? 8 : 16;
+    const Entry* entries = reinterpret_cast<const Entry*>(table);
+    const u8* bytes = pinned(block.bytes + run * RUN_WORDS * VECTOR_BYTES);
+    const auto* codes = pinned(codes_ + run * RUN_WORDS);
+    Part parts[RUN_OCTETS][PARTS];
+    BL_UNROLL for (int at = 0; at < RUN_WORDS * VECTOR_BYTES; at += 2) {
+      const int quad = at / VECTOR_BYTES, byte = at % VECTOR_BYTES;
+      u64 two = WIDTH == 8 ? load_as<u16>(bytes + at) : load_as<u32>(&codes[quad][byte / 8 % 2][byte / 16][byte % 8]);
+      asm("" : "+r"(two));  // loads are the bottleneck, so one must serve both codes
+      const int code = QUAD * quad + byte / 2 % 2, element = byte / QUAD * PER_OCTET + code % PER_OCTET;
+      insert(parts[code / PER_OCTET], element, entries[two & ((1 << WIDTH) - 1)]);
+      insert(parts[(code + 2) / PER_OCTET], element, entries[two >> WIDTH]);
     }
+    BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) octets[octet] = joined(parts[octet]);
   }
+
+  static BL_INLINE Words with_signs(Words octet, Words signs) { return octet | (signs & NIBBLE_SIGNS); }
 
  private:
-  u32 codes_[Layout<F>::CODES / 2][LANES];
+  // Eight bytes from FIRST on, of each 16.
+  template <int FIRST, int... I>
+  static BL_INLINE Bytes interleave(Bytes low, Bytes high, std::integer_sequence<int, I...>) {
+    return __builtin_shufflevector(low, high, (I / 16 * 16 + FIRST + I % 16 / 2 + I % 2 * VECTOR_BYTES)...);
+  }
+
+  static BL_INLINE void insert(Part* parts, int element, Entry entry) {
+    Part part = element % PER_PART ? parts[element / PER_PART] : Part{};
+    part[element % PER_PART] = entry;
+    parts[element / PER_PART] = part;
+  }
+
+  static BL_INLINE Words joined(const Part* parts) {
+#if defined(BL_PORTABLE)
+    return Words(*parts);
+#else
+    const auto two = [&](int first) BL_INLINE_LAMBDA {
+      return _mm256_set_m128i(__m128i(parts[first + 1]), __m128i(parts[first]));
+    };
+#if defined(BL_AVX2)
+    return Words(two(0));
+#else
+    return Words(_mm512_inserti64x4(_mm512_castsi256_si512(two(0)), two(2), 1));
+#endif
+#endif
+  }
+
+  u16 codes_[Layout<F>::CODES / QUAD][2][PARTS][8];
 };
 
+// Permutes take time in proportion to the size of the codebook, and lose beyond 1,024 entries.
+template <class F>
+#if defined(BL_AVX512)
+using Codebook = std::conditional_t<F::CODE_BITS <= 10, PermutedCodebook<F>, LoadedCodebook<F>>;
+#else
+using Codebook = LoadedCodebook<F>;
 #endif
 
 }  // namespace bitlane

@@ -2,7 +2,8 @@
 //
 // Weights come in tiles of LANES rows, one row to a lane, so that a tile times a token is one vector and no sum ever
 // crosses lanes. Along k everything moves in runs of 32 values. A token's run is encoded as one record, and the
-// records of `width` tokens lie side by side: [token / width][run][token % width].
+// records of `width` tokens lie side by side: [token / width][run][token % width]. For the GEMM that holds
+// within each slab of k, and the slabs follow one another.
 #pragma once
 
 #include "cpu/layers/views.h"
@@ -15,14 +16,19 @@ namespace bitlane {
 constexpr int RUN = 32;
 constexpr int LINE_BYTES = 64;
 // The GEMM expands a panel, PANEL_TILES tiles by one slab of k, to stay in L1 while the tokens pass by.
-constexpr int PANEL_TILES = 2, PANEL_BYTES = 24 << 10;
+constexpr int PANEL_TILES = 2, PANEL_BYTES = 32 << 10, SLAB_BYTES = 24 << 10;  // the room for one, and its usual size
+constexpr int BAND_PANELS = 8;
 constexpr int SUPER_BLOCK = 256, SUPER_RUNS = SUPER_BLOCK / RUN;
 
 // One stream does not keep enough cache misses in flight, so tiles from far apart are read side by side.
 constexpr int STREAMS = 4, STREAM_AHEAD = 1024;
 
-// As far as L2, which has room for more misses than L1.
-BL_INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
+enum Cache { L2 = 2, L1 = 3 };
+
+template <Cache CACHE>
+BL_INLINE void prefetch(const void* address) {
+  __builtin_prefetch(address, 0, CACHE);
+}
 
 // Keeps what is reached through `pointer` from being hoisted out of a loop, where it would only be spilled.
 template <class T>
@@ -31,14 +37,15 @@ BL_INLINE T* pinned(T* pointer) {
   return pointer;
 }
 
-template <int BYTES>
+template <Cache CACHE, int BYTES>
 BL_INLINE void prefetch_all(const void* address, i64 ahead) {
   const u8* first = pinned(static_cast<const u8*>(address) + ahead);
-  BL_UNROLL for (int line = 0; line < BYTES; line += LINE_BYTES) prefetch(first + line);
+  BL_UNROLL for (int line = 0; line < BYTES; line += LINE_BYTES) prefetch<CACHE>(first + line);
 }
 
-// A few tiles of one matrix.
+// A few tiles of one matrix. The places after `count` repeat the last, so a kernel may take more than there are.
 struct Tiles {
+  const struct Codec* codec;
   const u8* tables;  // the type's levels and codebook, if it has any
   i64 row_bytes, k;
   int count = 0;
@@ -62,11 +69,12 @@ struct Codec {
   void (*multiply_tiles)(Floats* sums, const Tiles& tiles, const u8* records, i64 tokens);
   // Makes a panel of `count` columns, from `first` on.
   void (*expand)(void* panel, const Tiles& tiles, i64 first, i64 count);
-  // sums[token][tile] += the panel times that token; or =, if `fresh`. The next call's records lie `ahead`.
-  void (*multiply_panel)(Floats* sums, const void* panel, const u8* records, i64 ahead, i64 count, bool fresh);
+  // sums[token][tile] += the panel times that token; or =, if `fresh`. On the way it prefetches
+  // 1 / BAND_PANELS as many bytes from `upcoming` as it reads from `records`.
+  void (*multiply_panel)(Floats* sums, const void* panel, const u8* records, const u8* upcoming, i64 count, bool fresh);
 
-  // Block formats only: the exact weights of the first tile of a panel, and where the bits of a block go.
-  void (*panel_columns)(Floats* columns, const void* panel, i64 count);
+  // Block formats only: the exact weights of a panel's [run][tile] number `index`, and where the bits of a block go.
+  void (*run_columns)(Floats* columns, const void* panel, i64 index);
   const BitMoves& (*bit_moves)();
 };
 

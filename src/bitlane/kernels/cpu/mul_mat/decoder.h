@@ -91,7 +91,7 @@ struct Quads {
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     BL_UNROLL for (int odd = 0; odd < 2; ++odd) {
       Words values[RUN_OCTETS];
-      codebook.octets(values, block, tables + LEVELS_BYTES + (4 * odd << F::CODE_BITS), run);
+      codebook.octets(values, block, tables + LEVELS_BYTES + (odd * F::SPAN / 2 << F::CODE_BITS), run);
       BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) {
         const Words negative = vcmpne4(signs(block, run, octet) & EACH_BYTE << (3 + 4 * odd), Words{});
         // Subtracting 0xFF adds one: to a flipped magnitude, that negates it. A shifted level is +-1 from its value.
@@ -106,7 +106,7 @@ struct Quads {
     Words octets[RUN_OCTETS];
     codebook.octets(octets, block, tables + LEVELS_BYTES, run);
     BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) {
-      const Words nibbles = octets[octet] | (signs(block, run, octet) & NIBBLE_SIGNS);
+      const Words nibbles = codebook.with_signs(octets[octet], signs(block, run, octet));
       quads[2 * octet] = levels_of(nibbles, tables);
       quads[2 * octet + 1] = levels_of(nibbles >> 4, tables);
     }
@@ -163,22 +163,26 @@ class Decoder {
   Floats scales_[L::GROUPS], biases_[L::GROUPS];
 };
 
-// Calls visit(tile, index, run) for the runs of `count` columns from `first` on, which are whole blocks. The tiles
-// take turns run by run, and each prefetches what lies `ahead` bytes on.
-template <class F, class Visit>
+// Calls visit(tile, index, runs) for the runs of JOINT tiles at a time, over `count` columns from `first` on, which are
+// whole blocks. The tiles take turns run by run, and each prefetches what lies `ahead` bytes on.
+template <class F, int JOINT, Cache CACHE, class Visit>
 BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead, Visit visit) {
   constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
-  const int tile_count = tiles.count;
+  const int tile_count = ceil_div(tiles.count, JOINT) * JOINT;
   if (tile_count < 1) __builtin_unreachable();  // so that the tables may be loaded before the loops
   const u8* tables = tiles.tables;
   Decoder<F> decoders[STREAMS];
   for (i64 index = 0, at = first / F::WEIGHTS * BLOCK_BYTES; index < count / RUN; at += BLOCK_BYTES) {
     BL_NO_UNROLL for (int tile = 0; tile < tile_count; ++tile) decoders[tile].open({tiles.bytes[tile] + at});
     BL_NO_UNROLL for (i64 run = 0; run < RUNS; ++run, ++index) {
-      BL_NO_UNROLL for (int tile = 0; tile < tile_count; ++tile) {
-        const u8* block = tiles.bytes[tile] + at;
-        prefetch_all<RUN_BYTES>(block, run * RUN_BYTES + ahead);
-        visit(tile, index, decoders[tile].run({block}, tables, run));
+      BL_NO_UNROLL for (int tile = 0; tile < tile_count; tile += JOINT) {
+        typename SchemeOf<F>::Run runs[JOINT];
+        BL_UNROLL for (int i = 0; i < JOINT; ++i) {
+          const u8* block = tiles.bytes[tile + i] + at;
+          prefetch_all<CACHE, RUN_BYTES>(block, run * RUN_BYTES + ahead);
+          runs[i] = decoders[tile + i].run({block}, tables, run);
+        }
+        visit(tile, index, runs);
       }
     }
   }

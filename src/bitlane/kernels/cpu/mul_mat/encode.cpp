@@ -25,7 +25,15 @@ struct Activation {
 struct Encoding {
   const Codec* codec;
   u8* records;
-  i64 width;
+  i64 width, slab_runs;
+
+  void write(i64 token, i64 groups, const float* row, i64 runs, bool for_gemm) const {
+    for (i64 first = 0; first < runs; first += slab_runs) {
+      const i64 index = (first * groups + token / width * slab_runs) * width + token % width;
+      codec->encode(records + index * codec->record_bytes, row + first * RUN, lesser(slab_runs, runs - first), width,
+                    for_gemm);
+    }
+  }
 };
 
 // `staging` has a row of whole runs for each task. The last token is repeated to fill the last width.
@@ -35,11 +43,10 @@ void encode(Task task, Activation activation, Rows<float> staging, i64 for_gemm,
   for (i64 at = activation.k; at < runs * RUN; ++at) row[at] = 0;
   for (i64 token = task.begin(tokens); token < task.end(tokens); ++token) {
     activation.compute(row, token);
-    for (const auto& [codec, records, width] : encodings) {
-      const i64 end = token + 1 < tokens ? token + 1 : ceil_div(tokens, width) * width;
-      for (i64 slot = token; slot < end; ++slot)
-        codec->encode(records + (slot / width * runs * width + slot % width) * codec->record_bytes, row, runs, width,
-                      for_gemm);
+    for (const Encoding& encoding : encodings) {
+      const i64 groups = ceil_div(tokens, encoding.width),
+                end = token + 1 < tokens ? token + 1 : groups * encoding.width;
+      for (i64 slot = token; slot < end; ++slot) encoding.write(slot, groups, row, runs, for_gemm);
     }
   }
 }

@@ -25,10 +25,10 @@ void multiply_rows(Floats* sums, const Tiles& tiles, const float* x, i64 width) 
   for (int lane = 0; lane < *tiles.rows; ++lane) {
     Floats partial[STREAMS][TOKENS] = {};
     const T* rows[STREAMS];
-    for (int tile = 0; tile < STREAMS; ++tile) rows[tile] = row_of<T>(tiles, lesser(tile, tiles.count - 1), lane);
+    for (int tile = 0; tile < STREAMS; ++tile) rows[tile] = row_of<T>(tiles, tile, lane);
     for_each_vector(tiles.k, [&](u64 at, i64 count) BL_INLINE_LAMBDA {
       BL_UNROLL for (int tile = 0; tile < STREAMS; ++tile) {
-        prefetch(rows[tile] + at + STREAM_AHEAD / sizeof(T));
+        prefetch<L1>(rows[tile] + at + STREAM_AHEAD / sizeof(T));
         const Floats weights = load(rows[tile] + at, count);
         BL_UNROLL for (int token = 0; token < TOKENS; ++token) partial[tile][token] +=
             weights * load(x + (at / RUN * width + token) * RUN + at % RUN);
@@ -59,7 +59,7 @@ void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
       Floats square[LANES];
       BL_UNROLL for (int row = 0; row < LANES; ++row) {
         const T* from = row_of<T>(tiles, tile, row) + first + at;
-        prefetch(from + count);
+        prefetch<L2>(from + count);
         square[row] = load(from, left);
       }
       transpose(square);
@@ -68,15 +68,16 @@ void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
   }
 }
 
-void multiply_panel(Floats* sums, const void* panel, const u8* records, i64 ahead, i64 count, bool fresh) {
+void multiply_panel(Floats* sums, const void* panel, const u8* records, const u8* upcoming, i64 count, bool fresh) {
+  constexpr int SHARE = GEMM_WIDTH * RUN * sizeof(float) / BAND_PANELS;
   const Floats* column = static_cast<const Floats*>(panel);
   const float* run = reinterpret_cast<const float*>(records);
   Floats partial[GEMM_WIDTH * PANEL_TILES];
   BL_UNROLL for (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) partial[i] = fresh ? Floats{} : sums[i];
-  for (; count > 0; count -= RUN, run += GEMM_WIDTH * RUN) {
+  for (; count > 0; count -= RUN, run += GEMM_WIDTH * RUN, upcoming += SHARE) {
+    prefetch_all<L2, SHARE>(upcoming, 0);
 #pragma GCC unroll 2
     for (const float* x = run; x < run + lesser<i64>(count, RUN); ++x, column += PANEL_TILES) {
-      prefetch(reinterpret_cast<const u8*>(run + (x - run) * GEMM_WIDTH) + ahead);
       BL_UNROLL for (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) partial[i] +=
           column[i % PANEL_TILES] * x[i / PANEL_TILES * RUN];
     }
@@ -91,7 +92,7 @@ constexpr Codec float_codec() {
       .block_bytes = sizeof(T),
       .record_bytes = RUN * sizeof(float),
       .gemm_width = GEMM_WIDTH,
-      .slab = PANEL_BYTES / (PANEL_TILES * sizeof(Floats) * RUN) * RUN,
+      .slab = SLAB_BYTES / (PANEL_TILES * sizeof(Floats) * RUN) * RUN,
       .encode = copy_runs,
       .multiply_tiles = multiply_tiles<T>,
       .expand = expand<T>,

@@ -34,7 +34,7 @@ void sort_slots(Task, Schedule schedule, i32* ends, const i32* ids, i64 slots, i
 
 // The records have a width of one, and `slots_per_row` neighbouring slots share theirs.
 const u8* gather_records(u8* gathered, const Product& product, const i32* slots, i64 count, i64 slots_per_row) {
-  const i64 size = product.weights.codec->record_bytes, runs = product.weights.runs();
+  const i64 size = product.codec->record_bytes, runs = product.weights.runs();
   const auto records_of = [&](i64 i) { return product.records + slots[i] / slots_per_row * runs * size; };
   if (count == 1) return records_of(0);
   for (i64 i = 0; i < count; ++i) {

@@ -42,10 +42,12 @@ struct Weights {
 
   // Tiles `begin`, `begin + step` and so on, before `end`.
   BL_INLINE Tiles select(i64 begin, i64 end, i64 step = 1, i64 expert = 0) const {
-    Tiles selected{tables, row_bytes, k};
-    for (i64 tile = begin; tile < end; tile += step) {
-      selected.bytes[selected.count] = bytes + expert * expert_bytes + tile * LANES * row_bytes;
-      selected.rows[selected.count++] = lesser<i64>(LANES, rows - tile * LANES);
+    Tiles selected{codec, tables, row_bytes, k};
+    selected.count = ceil_div(end - begin, step);
+    for (int i = 0; i < STREAMS; ++i) {
+      const i64 tile = begin + lesser(i, selected.count - 1) * step;
+      selected.bytes[i] = bytes + expert * expert_bytes + tile * LANES * row_bytes;
+      selected.rows[i] = lesser<i64>(LANES, rows - tile * LANES);
     }
     return selected;
   }
@@ -56,6 +58,7 @@ struct Weights {
 // out = records times weights + residual
 struct Product {
   Weights weights;
+  const Codec* codec;  // that multiplies: the weights' own, or the matrix unit's
   const u8* records;
   FloatRows out;
   Rows<const float> residual;
@@ -79,7 +82,7 @@ struct Product {
     const i64 step = ceil_div<i64>(end - begin, STREAMS);
     for (i64 first = begin; first < begin + step; ++first) {
       const Tiles tiles = weights.select(first, end, step, expert);
-      weights.codec->multiply_tiles(sums, tiles, x, tokens);
+      codec->multiply_tiles(sums, tiles, x, tokens);
       for (int tile = 0; tile < tiles.count; ++tile)
         for (i64 token = 0; token < tokens; ++token)
           finish(row_of(token), first + tile * step, sums[tile * tokens + token]);

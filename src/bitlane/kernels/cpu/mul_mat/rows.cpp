@@ -8,12 +8,13 @@ namespace bitlane {
 namespace {
 
 // Writes `count` rows of a tile, from its row `lane` on, to the rows of `out` from `row` on.
-void decode_rows(const Task& task, FloatRows out, i64 row, const Codec& codec, const Tiles& tile, i64 lane, i64 count) {
+void decode_rows(const Task& task, FloatRows out, i64 row, const Tiles& tile, i64 lane, i64 count) {
   Floats* columns = static_cast<Floats*>(task.scratch) + PANEL_BYTES / sizeof(Floats);
   for (i64 first = 0; first < tile.k; first += SUPER_BLOCK) {
     const i64 size = lesser<i64>(SUPER_BLOCK, tile.k - first);
-    codec.expand(task.scratch, tile, first, size);
-    codec.panel_columns(columns, task.scratch, size);
+    tile.codec->expand(task.scratch, tile, first, size);
+    for (i64 run = 0; run < size / RUN; ++run)
+      tile.codec->run_columns(columns + run * RUN, task.scratch, run * PANEL_TILES);
     for (i64 at = 0; at < size; at += LANES) {
       transpose(reinterpret_cast<Floats(&)[LANES]>(columns[at]));
       for (i64 i = 0; i < count; ++i) out.put(row + i, first + at, columns[at + lane + i], LANES);
@@ -25,7 +26,7 @@ void dequantize(Task task, FloatRows out, Weights weights, i64 experts) {
   const i64 tiles = weights.tiles();
   for (i64 index = task.begin(experts * tiles); index < task.end(experts * tiles); ++index) {
     const Tiles tile = weights.tile(index % tiles, index / tiles);
-    decode_rows(task, out, index / tiles * weights.rows + index % tiles * LANES, *weights.codec, tile, 0, *tile.rows);
+    decode_rows(task, out, index / tiles * weights.rows + index % tiles * LANES, tile, 0, *tile.rows);
   }
 }
 
@@ -37,9 +38,8 @@ BL_INLINE void for_each_id(const Task& task, FloatRows out, const i32* ids, i64 
 }
 
 void get_packed_rows(Task task, FloatRows out, const i32* ids, i64 tokens, Weights table) {
-  for_each_id(task, out, ids, tokens, table.rows, table.k, [&](i64 token, i64 row) {
-    decode_rows(task, out, token, *table.codec, table.tile(row / LANES), row % LANES, 1);
-  });
+  for_each_id(task, out, ids, tokens, table.rows, table.k,
+              [&](i64 token, i64 row) { decode_rows(task, out, token, table.tile(row / LANES), row % LANES, 1); });
 }
 
 void get_float_rows(Task task, FloatRows out, const i32* ids, i64 tokens, FloatRows table, i64 rows, i64 k) {

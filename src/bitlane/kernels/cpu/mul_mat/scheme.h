@@ -38,16 +38,18 @@ struct Scheme {
   // sums[token][tile] += runs[tile] times x[token]. Unless SCALED, the activations' scale is left to the caller.
   template <bool SCALED, int TOKENS, int TILES>
   static BL_INLINE void multiply(Floats (&sums)[TOKENS][TILES], const Run* runs, const Record* x) {
+    Floats values[TOKENS][TILES];
     BL_UNROLL for (int group = 0; group < GROUPS; ++group) {
       Ints totals[TOKENS][TILES] = {};
       BL_UNROLL for (int quad = 0; quad < GROUP_QUADS; quad += DEPTH)
           add_dots(totals, runs, x, group * GROUP_QUADS + quad);
       BL_UNROLL for (int token = 0; token < TOKENS; ++token) {
         BL_UNROLL for (int tile = 0; tile < TILES; ++tile) {
-          Floats value = SCALED ? -Floats{} : sums[token][tile];  // adding to -0 compiles to nothing
+          Floats& value = SCALED ? values[token][tile] : sums[token][tile];
+          if (SCALED && group == 0) value = -Floats{};  // adding to -0 compiles to nothing
           value += to_floats(totals[token][tile]) * runs[tile].scale[group];
           if constexpr (MINS) value += runs[tile].bias[group] * bit_cast<float>(x[token].sums[group]);
-          sums[token][tile] = SCALED ? sums[token][tile] + value * x[token].scale : value;
+          if (SCALED && group == GROUPS - 1) sums[token][tile] += value * x[token].scale;
         }
       }
     }

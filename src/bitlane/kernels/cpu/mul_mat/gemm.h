@@ -1,0 +1,11 @@
+// The GEMM's outer loops, which any codec's inner ones can run under.
+#pragma once
+
+#include "cpu/mul_mat/operands.h"
+
+namespace bitlane {
+
+// The tokens are cut into `token_parts`, which divides the count of tasks.
+void mul_mat_gemm(Task task, i64 tokens, i64 token_parts, List<Product> products);
+
+}  // namespace bitlane
