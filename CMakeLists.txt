@@ -40,4 +40,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_kernels(avx2 ${AVX2})
   add_cpu_kernels(avx512 ${AVX2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni -mavx512vbmi
                   -mavx512vbmi2 -mgfni)
+  # Only this file uses these, and it asks the processor before it runs.
+  set_source_files_properties(${KERNELS}/cpu/mul_mat/amx.cpp PROPERTIES COMPILE_OPTIONS
+                              "$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,cpu_avx512>:-mamx-tile;-mamx-bf16;-mavx512bf16>")
 endif()

@@ -5,7 +5,7 @@
 // Registers 0 to 3 hold the sums of 2 x 16 tokens by 2 tiles, 4 and 5 the tokens' runs, 6 and 7 the tiles' runs.
 #include "cpu/mul_mat/gemm.h"
 
-#if defined(__AVX512F__) && defined(__linux__)
+#if defined(__AMX_BF16__) && defined(__linux__)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -14,14 +14,10 @@ namespace bitlane {
 namespace {
 
 constexpr int REGISTER_ROWS = 16, REGISTER_BYTES = REGISTER_ROWS * VECTOR_BYTES, WIDTH = 2 * REGISTER_ROWS;
-constexpr int SLAB = 512;  // 32 KB of the 48 in L1
+constexpr int SLAB = PANEL_BYTES / (PANEL_TILES * REGISTER_BYTES) * RUN;
 
 // The bfloat16 of `low`, then those of `high`.
-BL_INLINE __m512i narrowed(Floats low, Floats high) {
-  __m512i halves;
-  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "vm"(low), "v"(high));
-  return halves;
-}
+BL_INLINE __m512i narrowed(Floats low, Floats high) { return __m512i(_mm512_cvtne2ps_pbh(high, low)); }
 
 void encode(u8* records, const float* x, i64 runs, i64 width, bool) {
   for (i64 run = 0; run < runs; ++run, x += RUN)
@@ -39,47 +35,61 @@ void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
     tiles.codec->expand(levels, tiles, first + done, size);
     for (i64 run = 0; run < size / RUN * PANEL_TILES; ++run) {
       tiles.codec->run_columns(columns, levels, run);
-      BL_UNROLL for (int i = 0; i < RUN; i += 2)* pairs++ =
-          _mm512_permutexvar_epi16(__m512i(interleaved), narrowed(columns[i], columns[i + 1]));
+      BL_UNROLLED_FOR (int i = 0; i < RUN; i += 2)
+        *pairs++ = _mm512_permutexvar_epi16(__m512i(interleaved), narrowed(columns[i], columns[i + 1]));
     }
   }
 }
 
-#define BL_AMX(text, ...) asm volatile(text::__VA_ARGS__ : "memory")
-#define BL_MOVE_SUMS(move)                                                                                    \
-  BL_AMX(move("(%0,%2)", "tmm0") move("64(%0,%2)", "tmm1") move("(%1,%2)", "tmm2") move("64(%1,%2)", "tmm3"), \
-         "r"(sums), "r"(sums + REGISTER_ROWS * PANEL_TILES), "r"(i64(PANEL_TILES * VECTOR_BYTES)))
-#define BL_LOAD(memory, tile) "tileloaddt1 " memory ", %%" tile ";"
-#define BL_STORE(memory, tile) "tilestored %%" tile ", " memory ";"
-
 void multiply_panel(Floats* sums, const void* panel, const u8* records, const u8* upcoming, i64 count, bool fresh) {
+  constexpr int STRIDE = PANEL_TILES * VECTOR_BYTES;
+  Floats* later_sums = sums + REGISTER_ROWS * PANEL_TILES;
+  const u8* weights = static_cast<const u8*>(panel);
   if (fresh) {
-    BL_AMX("tilezero %%tmm0; tilezero %%tmm1; tilezero %%tmm2; tilezero %%tmm3");
+    _tile_zero(0);
+    _tile_zero(1);
+    _tile_zero(2);
+    _tile_zero(3);
   } else {
-    BL_MOVE_SUMS(BL_LOAD);
+    _tile_stream_loadd(0, sums, STRIDE);
+    _tile_stream_loadd(1, sums + 1, STRIDE);
+    _tile_stream_loadd(2, later_sums, STRIDE);
+    _tile_stream_loadd(3, later_sums + 1, STRIDE);
   }
   for (i64 at = 0; at < count / RUN * 2 * REGISTER_BYTES; at += 2 * REGISTER_BYTES) {
-    prefetch_all<L2, 2 * REGISTER_BYTES / BAND_PANELS>(upcoming, at / BAND_PANELS);
-    // The hint t1 keeps the records, which only pass through, from pushing the panel out of L1.
-    BL_AMX(
-        "tileloaddt1 (%0,%2), %%tmm4; tileloadd (%1,%2), %%tmm6; tdpbf16ps %%tmm6, %%tmm4, %%tmm0;"
-        "tileloadd %c3(%1,%2), %%tmm7; tdpbf16ps %%tmm7, %%tmm4, %%tmm1;"
-        "tileloaddt1 %c3(%0,%2), %%tmm5; tdpbf16ps %%tmm6, %%tmm5, %%tmm2; tdpbf16ps %%tmm7, %%tmm5, %%tmm3",
-        "r"(records + at), "r"(static_cast<const u8*>(panel) + at), "r"(i64(VECTOR_BYTES)), "i"(REGISTER_BYTES));
+    prefetch<L2, 2 * REGISTER_BYTES / BAND_PANELS>(upcoming + at / BAND_PANELS);
+    // Streaming loads keep the records, which only pass through, from pushing the panel out of L1.
+    _tile_stream_loadd(4, records + at, VECTOR_BYTES);
+    _tile_loadd(6, weights + at, VECTOR_BYTES);
+    _tile_dpbf16ps(0, 4, 6);
+    _tile_loadd(7, weights + at + REGISTER_BYTES, VECTOR_BYTES);
+    _tile_dpbf16ps(1, 4, 7);
+    _tile_stream_loadd(5, records + at + REGISTER_BYTES, VECTOR_BYTES);
+    _tile_dpbf16ps(2, 5, 6);
+    _tile_dpbf16ps(3, 5, 7);
   }
-  BL_MOVE_SUMS(BL_STORE);
+  _tile_stored(0, sums, STRIDE);
+  _tile_stored(1, sums + 1, STRIDE);
+  _tile_stored(2, later_sums, STRIDE);
+  _tile_stored(3, later_sums + 1, STRIDE);
+  asm volatile("" ::: "memory");  // GCC does not know that these touch memory
 }
 
+struct alignas(64) RegisterShapes {
+  u8 palette = 1, reserved[15] = {};
+  u16 row_bytes[16] = {};
+  u8 rows[16] = {};
+
+  constexpr RegisterShapes() {
+    for (int i = 0; i < 8; ++i) row_bytes[i] = VECTOR_BYTES, rows[i] = REGISTER_ROWS;
+  }
+};
+
 void mul_mat_amx(Task task, i64 tokens, i64 token_parts, List<Product> products) {
-  struct alignas(64) {
-    u8 palette = 1, reserved[15] = {};
-    u16 row_bytes[16] = {};
-    u8 rows[16] = {};
-  } shapes;
-  for (int tile = 0; tile < 8; ++tile) shapes.row_bytes[tile] = VECTOR_BYTES, shapes.rows[tile] = REGISTER_ROWS;
-  BL_AMX("ldtilecfg %0", "m"(shapes));
+  static constexpr RegisterShapes SHAPES;
+  _tile_loadconfig(&SHAPES);
   mul_mat_gemm(task, tokens, token_parts, products);
-  BL_AMX("tilerelease");
+  _tile_release();
 }
 
 }  // namespace
@@ -101,5 +111,5 @@ BL_EXPORT int bl_enable_amx() {
   return features & AMX_BF16 && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 #else
-BL_EXPORT int bl_enable_amx() { return false; }
+BL_EXPORT int bl_enable_amx() { return 0; }
 #endif

@@ -20,18 +20,16 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   if (tokens == 1) {
     // Two tiles share the token's broadcasts, unless a codebook needs the registers.
     constexpr int JOINT = Layout<F>::OCTETS ? 1 : 2;
-    return for_each_run<F, JOINT, L1>(
-        tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
-          S::template multiply<true>(reinterpret_cast<Floats(&)[1][JOINT]>(sums[tile]), runs, pinned(all + index));
-        });
+    return for_each_run<F, JOINT, L1>(tiles, 0, tiles.k, AHEAD,
+                                      [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+                                        S::template multiply<true, 1, JOINT>(sums + tile, runs, pinned(all + index));
+                                      });
   }
   for_each_run<F, 1, L1>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
     const auto *x = pinned(all + index * tokens), *end = x + tokens;
     Floats* sum = sums + tile * tokens;
-    for (; end - x >= AT_ONCE; x += AT_ONCE, sum += AT_ONCE)
-      S::template multiply<true>(reinterpret_cast<Floats(&)[AT_ONCE][1]>(*sum), run, x);
-    BL_NO_UNROLL for (; x < end; ++x, ++sum)
-        S::template multiply<true>(reinterpret_cast<Floats(&)[1][1]>(*sum), run, x);
+    for (; end - x >= AT_ONCE; x += AT_ONCE, sum += AT_ONCE) S::template multiply<true, AT_ONCE, 1>(sum, run, x);
+    BL_ROLLED_FOR (; x < end; ++x, ++sum) S::template multiply<true, 1, 1>(sum, run, x);
   });
 }
 
@@ -46,7 +44,7 @@ void expand(void* __restrict panel, const Tiles& tiles, i64 first, i64 count) {
 template <class S, int ZERO, bool INTERLEAVED>
 void run_columns(Floats* __restrict columns, const void* panel, i64 index) {
   const auto& run = static_cast<const typename S::Run*>(panel)[index];
-  BL_UNROLL for (int slot = 0; slot < RUN; ++slot) {
+  BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) {
     const int group = slot / QUAD / S::GROUP_QUADS;
     Floats weight = run.scale[group] * to_floats(Ints(run.get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO);
     if constexpr (S::MINS) weight += run.bias[group];

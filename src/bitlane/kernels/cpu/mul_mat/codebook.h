@@ -44,11 +44,11 @@ class PermutedCodebook {
   BL_INLINE void open(PackedBlock<F>) {}
 
   BL_INLINE void octets(Words (&octets)[RUN_OCTETS], PackedBlock<F> block, const u8* entries, i64 run) const {
-    BL_UNROLL for (int quad = 0; quad < RUN_QUADS / F::SPAN; ++quad) {
+    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS / F::SPAN; ++quad) {
       const __m512i low = __m512i(block.codes(run, quad));
       __mmask64 bit_is_set[F::CODE_BITS] = {};
       bit_is_set[7] = _mm512_movepi8_mask(low);
-      BL_UNROLL for (int bit = 8; bit < F::CODE_BITS; ++bit) {
+      BL_UNROLLED_FOR (int bit = 8; bit < F::CODE_BITS; ++bit) {
         const u32 place = Layout<F>::code_place(QUAD * (run * (RUN_QUADS / F::SPAN) + quad), bit);
         bit_is_set[bit] =
             _mm512_test_epi8_mask(__m512i(block.word(place / 32)), __m512i(broadcast(EACH_BYTE << place % 8)));
@@ -59,7 +59,7 @@ class PermutedCodebook {
       const __m512i neighbours = _mm512_set4_epi32(0x0E0F0C0D, 0x0A0B0809, 0x06070405, 0x02030001);
       const Words pairs[] = {Words(_mm512_mask_shuffle_epi8(first, 0xAAAAAAAA'AAAAAAAA, second, neighbours)),
                              Words(_mm512_mask_shuffle_epi8(second, 0x55555555'55555555, first, neighbours))};
-      BL_UNROLL for (int pair = 0; pair < 2; ++pair) {
+      BL_UNROLLED_FOR (int pair = 0; pair < 2; ++pair) {
         if constexpr (F::SPAN == 4) octets[2 * quad + pair] = pairs[pair];
         if constexpr (F::SPAN == 8)
           octets[2 * pair] = spread(pairs[pair], 0), octets[2 * pair + 1] = spread(pairs[pair], 1);
@@ -105,11 +105,11 @@ class LoadedCodebook {
  public:
   // Codes of over 8 bits are put together in memory, where scalar loads reach them.
   BL_INLINE void open(PackedBlock<F> block) {
-    BL_UNROLL for (int quad = 0; F::CODE_BITS > 8 && quad < Layout<F>::CODES / QUAD; ++quad) {
+    BL_UNROLLED_FOR (int quad = 0; F::CODE_BITS > 8 && quad < Layout<F>::CODES / QUAD; ++quad) {
       const Bytes low = Bytes(block.codes(quad / RUN_WORDS, quad % RUN_WORDS));
       const Bytes high = Bytes(block.template codes<8>(quad / RUN_WORDS, quad % RUN_WORDS));
-      store_as(codes_[quad][0], interleave<0>(low, high, std::make_integer_sequence<int, VECTOR_BYTES>{}));
-      store_as(codes_[quad][1], interleave<8>(low, high, std::make_integer_sequence<int, VECTOR_BYTES>{}));
+      store_as(codes_[quad][0], interleave<1, 0>(low, high));
+      store_as(codes_[quad][1], interleave<1, 1>(low, high));
     }
   }
 
@@ -119,7 +119,7 @@ class LoadedCodebook {
     const u8* bytes = pinned(block.bytes + run * RUN_WORDS * VECTOR_BYTES);
     const auto* codes = pinned(codes_ + run * RUN_WORDS);
     Part parts[RUN_OCTETS][PARTS];
-    BL_UNROLL for (int at = 0; at < RUN_WORDS * VECTOR_BYTES; at += 2) {
+    BL_UNROLLED_FOR (int at = 0; at < RUN_WORDS * VECTOR_BYTES; at += 2) {
       const int quad = at / VECTOR_BYTES, byte = at % VECTOR_BYTES;
       u64 two = WIDTH == 8 ? load_as<u16>(bytes + at) : load_as<u32>(&codes[quad][byte / 8 % 2][byte / 16][byte % 8]);
       asm("" : "+r"(two));  // loads are the bottleneck, so one must serve both codes
@@ -127,18 +127,12 @@ class LoadedCodebook {
       insert(parts[code / PER_OCTET], element, entries[two & ((1 << WIDTH) - 1)]);
       insert(parts[(code + 2) / PER_OCTET], element, entries[two >> WIDTH]);
     }
-    BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) octets[octet] = joined(parts[octet]);
+    BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) octets[octet] = joined(parts[octet]);
   }
 
   static BL_INLINE Words with_signs(Words octet, Words signs) { return octet | (signs & NIBBLE_SIGNS); }
 
  private:
-  // Eight bytes from FIRST on, of each 16.
-  template <int FIRST, int... I>
-  static BL_INLINE Bytes interleave(Bytes low, Bytes high, std::integer_sequence<int, I...>) {
-    return __builtin_shufflevector(low, high, (I / 16 * 16 + FIRST + I % 16 / 2 + I % 2 * VECTOR_BYTES)...);
-  }
-
   static BL_INLINE void insert(Part* parts, int element, Entry entry) {
     Part part = element % PER_PART ? parts[element / PER_PART] : Part{};
     part[element % PER_PART] = entry;

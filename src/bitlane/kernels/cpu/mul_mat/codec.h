@@ -7,41 +7,19 @@
 #pragma once
 
 #include "cpu/layers/views.h"
-
-#define BL_UNROLL _Pragma("GCC unroll 64")
-#define BL_NO_UNROLL _Pragma("GCC unroll 1")
+#include "cpu/mul_mat/hints.h"
 
 namespace bitlane {
 
-constexpr int RUN = 32;
-constexpr int LINE_BYTES = 64;
+constexpr int RUN = 32, SUPER_BLOCK = 256, SUPER_RUNS = SUPER_BLOCK / RUN;
+
 // The GEMM expands a panel, PANEL_TILES tiles by one slab of k, to stay in L1 while the tokens pass by.
-constexpr int PANEL_TILES = 2, PANEL_BYTES = 32 << 10, SLAB_BYTES = 24 << 10;  // the room for one, and its usual size
-constexpr int BAND_PANELS = 8;
-constexpr int SUPER_BLOCK = 256, SUPER_RUNS = SUPER_BLOCK / RUN;
+constexpr int PANEL_TILES = 2, BAND_PANELS = 8;
+constexpr int SLAB_BYTES = 24 << 10;   // the slab is as long as makes a panel this large, to suit an L1 of 32 KB
+constexpr int PANEL_BYTES = 32 << 10;  // the room for a panel, which the matrix unit's fills
 
 // One stream does not keep enough cache misses in flight, so tiles from far apart are read side by side.
 constexpr int STREAMS = 4, STREAM_AHEAD = 1024;
-
-enum Cache { L2 = 2, L1 = 3 };
-
-template <Cache CACHE>
-BL_INLINE void prefetch(const void* address) {
-  __builtin_prefetch(address, 0, CACHE);
-}
-
-// Keeps what is reached through `pointer` from being hoisted out of a loop, where it would only be spilled.
-template <class T>
-BL_INLINE T* pinned(T* pointer) {
-  asm volatile("" : "+r"(pointer));
-  return pointer;
-}
-
-template <Cache CACHE, int BYTES>
-BL_INLINE void prefetch_all(const void* address, i64 ahead) {
-  const u8* first = pinned(static_cast<const u8*>(address) + ahead);
-  BL_UNROLL for (int line = 0; line < BYTES; line += LINE_BYTES) prefetch<CACHE>(first + line);
-}
 
 // A few tiles of one matrix. The places after `count` repeat the last, so a kernel may take more than there are.
 struct Tiles {

@@ -10,7 +10,7 @@ namespace bitlane {
 template <class F>
 struct Levels {
   static constexpr bool LOOKED_UP = F::PEAK > 0;
-  static constexpr int ZERO = !LOOKED_UP ? F::ZERO : F::PEAK;
+  static constexpr int ZERO = LOOKED_UP ? F::PEAK : F::ZERO;
   static constexpr int TOP = LOOKED_UP ? F::PEAK : F::FAMILY == Family::trits ? 1 : (1 << F::CODE_BITS) - 1 - ZERO;
 };
 
@@ -26,8 +26,8 @@ struct Quads<F, Family::linear> {
   BL_INLINE void open(PackedBlock<F>) {}
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8*, i64 run) const {
-    BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] =
-        block.codes(run, quad) ^ (F::SIGNED_CODE ? TOP_BITS : 0);
+    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad)
+      quads[quad] = block.codes(run, quad) ^ (F::SIGNED_CODE ? TOP_BITS : 0);
   }
 };
 
@@ -36,8 +36,8 @@ struct Quads<F, Family::table> {
   BL_INLINE void open(PackedBlock<F>) {}
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
-    BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] =
-        levels_of(block.word(quad / 2, run * 4) >> quad % 2 * 4, tables);
+    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad)
+      quads[quad] = levels_of(block.word(quad / 2, run * 4) >> quad % 2 * 4, tables);
   }
 };
 
@@ -49,7 +49,7 @@ struct Quads<F, Family::trits> {
   // survives that: 3 * 128 = 128 (mod 256).
   BL_INLINE void open(PackedBlock<F> block) {
     Bytes fractions[F::CODES / QUAD];
-    BL_UNROLL for (int quad = 0; quad < F::WEIGHTS / QUAD; ++quad) {
+    BL_UNROLLED_FOR (int quad = 0; quad < F::WEIGHTS / QUAD; ++quad) {
       const Trit trit = F::trit(QUAD * quad);
       Bytes& fraction = fractions[trit.code / QUAD];
       fraction = trit.place ? fraction + fraction + fraction : Bytes(block.word(trit.code / QUAD) ^ TOP_BITS);
@@ -59,10 +59,11 @@ struct Quads<F, Family::trits> {
   }
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F>, const u8*, i64 run) const {
-    BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] = digits[run * RUN_QUADS + quad];
+    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) quads[quad] = digits[run * RUN_QUADS + quad];
   }
 };
 
+// Grid and shifted formats.
 template <class F, Family>
 struct Quads {
   using L = Layout<F>;
@@ -89,10 +90,10 @@ struct Quads {
 #if defined(BL_PORTABLE)
   // With no byte shuffle to count on, entries are bytes, in a table for the even weights and one for the odd.
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
-    BL_UNROLL for (int odd = 0; odd < 2; ++odd) {
+    BL_UNROLLED_FOR (int odd = 0; odd < 2; ++odd) {
       Words values[RUN_OCTETS];
       codebook.octets(values, block, tables + LEVELS_BYTES + (odd * F::SPAN / 2 << F::CODE_BITS), run);
-      BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) {
+      BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) {
         const Words negative = vcmpne4(signs(block, run, octet) & EACH_BYTE << (3 + 4 * odd), Words{});
         // Subtracting 0xFF adds one: to a flipped magnitude, that negates it. A shifted level is +-1 from its value.
         const Words level =
@@ -105,7 +106,7 @@ struct Quads {
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     Words octets[RUN_OCTETS];
     codebook.octets(octets, block, tables + LEVELS_BYTES, run);
-    BL_UNROLL for (int octet = 0; octet < RUN_OCTETS; ++octet) {
+    BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) {
       const Words nibbles = codebook.with_signs(octets[octet], signs(block, run, octet));
       quads[2 * octet] = levels_of(nibbles, tables);
       quads[2 * octet + 1] = levels_of(nibbles >> 4, tables);
@@ -114,49 +115,51 @@ struct Quads {
 #endif
 };
 
-template <class F>
-BL_INLINE Floats d_of(PackedBlock<F> block) {
-  constexpr u32 HALF_ONE = 0x3C00;
-  if constexpr (F::D_BITS == 16) return load(reinterpret_cast<const f16*>(block.d())) * F::d_value(HALF_ONE);
-  if constexpr (F::D_BITS == 8) return Floats(F::d_bits(load_bytes(block.d())));
-  return splat(F::d_value(0));
-}
-
 // One block of a tile, from which runs are taken.
 template <class F>
 class Decoder {
   using L = Layout<F>;
   using S = SchemeOf<F>;
+  // A block of one run has no need to keep its scales in memory.
+  static constexpr int KEPT_GROUPS = L::RUNS > 1 ? L::GROUPS : 0;
 
  public:
   BL_INLINE void open(PackedBlock<F> block) {
     quads_.open(block);
-    if constexpr (L::RUNS > 1)
-      BL_UNROLL for (int group = 0; group < L::GROUPS; ++group)
-          scale_and_bias(scales_[group], biases_[group], block, group);
+    BL_UNROLLED_FOR (int group = 0; group < KEPT_GROUPS; ++group) {
+      scales_[group] = scale_of(block, group);
+      if constexpr (S::MINS) biases_[group] = bias_of(block, group);
+    }
   }
 
   BL_INLINE typename S::Run run(PackedBlock<F> block, const u8* tables, i64 index) const {
     Words quads[RUN_QUADS];
     quads_.decode(quads, block, tables, index);
     typename S::Run run;
-    BL_UNROLL for (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
-    BL_UNROLL for (int group = 0; group < S::GROUPS; ++group) {
-      Floats bias = biases_[index * S::GROUPS + group];
-      run.scale[group] = scales_[index * S::GROUPS + group];
-      if constexpr (L::RUNS == 1) scale_and_bias(run.scale[group], bias, block, group);
-      if constexpr (S::MINS) run.bias[group] = bias;
+    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
+    BL_UNROLLED_FOR (int group = 0; group < S::GROUPS; ++group) {
+      const i64 in_block = index * S::GROUPS + group;
+      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : scale_of(block, group);
+      if constexpr (S::MINS) run.bias[group] = KEPT_GROUPS ? biases_[in_block] : bias_of(block, group);
     }
     return run;
   }
 
  private:
-  static BL_INLINE void scale_and_bias(Floats& scale, Floats& bias, PackedBlock<F> block, int group) {
-    scale = d_of(block);
+  static BL_INLINE Floats scale_of(PackedBlock<F> block, int group) {
+    constexpr u32 HALF_ONE = 0x3C00;
+    Floats scale = splat(F::d_value(HALF_ONE));
+    if constexpr (F::D_BITS == 16) scale *= load(reinterpret_cast<const f16*>(block.d()));
+    if constexpr (F::D_BITS == 8) scale = Floats(F::d_bits(load_bytes(block.d())));
     if constexpr (F::SCALE_BITS > 0)
       scale *= to_floats(F::template scale_value<Ints>(block.field(L::scale_place(group), F::SCALE_BITS)));
-    if constexpr (F::OFFSET_BITS > 0) bias = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
+    return scale;
+  }
+
+  static BL_INLINE Floats bias_of(PackedBlock<F> block, int group) {
+    Floats bias = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
     if constexpr (F::MIN_BITS > 0) bias *= to_floats(block.field(L::min_place(group), F::MIN_BITS));
+    return bias;
   }
 
   Quads<F> quads_;
@@ -165,7 +168,7 @@ class Decoder {
 
 // Calls visit(tile, index, runs) for the runs of JOINT tiles at a time, over `count` columns from `first` on, which are
 // whole blocks. The tiles take turns run by run, and each prefetches what lies `ahead` bytes on.
-template <class F, int JOINT, Cache CACHE, class Visit>
+template <class F, int JOINT, CacheLevel LEVEL, class Visit>
 BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead, Visit visit) {
   constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
   const int tile_count = ceil_div(tiles.count, JOINT) * JOINT;
@@ -173,13 +176,13 @@ BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead,
   const u8* tables = tiles.tables;
   Decoder<F> decoders[STREAMS];
   for (i64 index = 0, at = first / F::WEIGHTS * BLOCK_BYTES; index < count / RUN; at += BLOCK_BYTES) {
-    BL_NO_UNROLL for (int tile = 0; tile < tile_count; ++tile) decoders[tile].open({tiles.bytes[tile] + at});
-    BL_NO_UNROLL for (i64 run = 0; run < RUNS; ++run, ++index) {
-      BL_NO_UNROLL for (int tile = 0; tile < tile_count; tile += JOINT) {
+    BL_ROLLED_FOR (int tile = 0; tile < tile_count; ++tile) decoders[tile].open({tiles.bytes[tile] + at});
+    BL_ROLLED_FOR (i64 run = 0; run < RUNS; ++run, ++index) {
+      BL_ROLLED_FOR (int tile = 0; tile < tile_count; tile += JOINT) {
         typename SchemeOf<F>::Run runs[JOINT];
-        BL_UNROLL for (int i = 0; i < JOINT; ++i) {
+        BL_UNROLLED_FOR (int i = 0; i < JOINT; ++i) {
           const u8* block = tiles.bytes[tile + i] + at;
-          prefetch_all<CACHE, RUN_BYTES>(block, run * RUN_BYTES + ahead);
+          prefetch<LEVEL, RUN_BYTES>(block + run * RUN_BYTES + ahead);
           runs[i] = decoders[tile + i].run({block}, tables, run);
         }
         visit(tile, index, runs);

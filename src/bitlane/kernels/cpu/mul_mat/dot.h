@@ -6,11 +6,11 @@
 
 #include <bit>
 
+#include "cpu/interleave.h"
 #include "cpu/mul_mat/codec.h"
 
 namespace bitlane {
 
-using Bytes = Vector<u8>;
 using Shorts = Vector<u16>;
 
 constexpr int QUAD = 4, RUN_QUADS = RUN / QUAD;
@@ -45,6 +45,9 @@ struct Dot {
   static constexpr bool IN_PAIRS = true;
 #endif
   Words sum;  // IN_PAIRS, of 16 bits for each half of the quad
+
+  // How many quads of levels up to +-peak it can take.
+  static constexpr int depth(int peak) { return IN_PAIRS ? pairs_in_16_bits(peak) : RUN_QUADS; }
 
   // The sum that is worth `first` and `second` in the two halves.
   static BL_INLINE u32 worth(int first, int second) {

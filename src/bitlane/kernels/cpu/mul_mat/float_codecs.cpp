@@ -27,15 +27,15 @@ void multiply_rows(Floats* sums, const Tiles& tiles, const float* x, i64 width) 
     const T* rows[STREAMS];
     for (int tile = 0; tile < STREAMS; ++tile) rows[tile] = row_of<T>(tiles, tile, lane);
     for_each_vector(tiles.k, [&](u64 at, i64 count) BL_INLINE_LAMBDA {
-      BL_UNROLL for (int tile = 0; tile < STREAMS; ++tile) {
+      BL_UNROLLED_FOR (int tile = 0; tile < STREAMS; ++tile) {
         prefetch<L1>(rows[tile] + at + STREAM_AHEAD / sizeof(T));
         const Floats weights = load(rows[tile] + at, count);
-        BL_UNROLL for (int token = 0; token < TOKENS; ++token) partial[tile][token] +=
-            weights * load(x + (at / RUN * width + token) * RUN + at % RUN);
+        BL_UNROLLED_FOR (int token = 0; token < TOKENS; ++token)
+          partial[tile][token] += weights * load(x + (at / RUN * width + token) * RUN + at % RUN);
       }
     });
-    BL_UNROLL for (int i = 0; i < STREAMS * TOKENS; ++i) products[i / TOKENS][i % TOKENS][lane] =
-        partial[i / TOKENS][i % TOKENS];
+    BL_UNROLLED_FOR (int i = 0; i < STREAMS * TOKENS; ++i)
+      products[i / TOKENS][i % TOKENS][lane] = partial[i / TOKENS][i % TOKENS];
   }
   for (int tile = 0; tile < tiles.count; ++tile)
     for (int token = 0; token < TOKENS; ++token) sums[tile * width + token] = sums_of(products[tile][token]);
@@ -57,13 +57,13 @@ void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
     Floats* columns = static_cast<Floats*>(panel) + tile;
     for_each_vector(count, [&](i64 at, i64 left) BL_INLINE_LAMBDA {
       Floats square[LANES];
-      BL_UNROLL for (int row = 0; row < LANES; ++row) {
+      BL_UNROLLED_FOR (int row = 0; row < LANES; ++row) {
         const T* from = row_of<T>(tiles, tile, row) + first + at;
         prefetch<L2>(from + count);
         square[row] = load(from, left);
       }
       transpose(square);
-      BL_UNROLL for (int column = 0; column < LANES; ++column) columns[(at + column) * PANEL_TILES] = square[column];
+      BL_UNROLLED_FOR (int column = 0; column < LANES; ++column) columns[(at + column) * PANEL_TILES] = square[column];
     });
   }
 }
@@ -73,16 +73,16 @@ void multiply_panel(Floats* sums, const void* panel, const u8* records, const u8
   const Floats* column = static_cast<const Floats*>(panel);
   const float* run = reinterpret_cast<const float*>(records);
   Floats partial[GEMM_WIDTH * PANEL_TILES];
-  BL_UNROLL for (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) partial[i] = fresh ? Floats{} : sums[i];
+  BL_UNROLLED_FOR (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) partial[i] = fresh ? Floats{} : sums[i];
   for (; count > 0; count -= RUN, run += GEMM_WIDTH * RUN, upcoming += SHARE) {
-    prefetch_all<L2, SHARE>(upcoming, 0);
+    prefetch<L2, SHARE>(upcoming);
 #pragma GCC unroll 2
     for (const float* x = run; x < run + lesser<i64>(count, RUN); ++x, column += PANEL_TILES) {
-      BL_UNROLL for (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) partial[i] +=
-          column[i % PANEL_TILES] * x[i / PANEL_TILES * RUN];
+      BL_UNROLLED_FOR (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i)
+        partial[i] += column[i % PANEL_TILES] * x[i / PANEL_TILES * RUN];
     }
   }
-  BL_UNROLL for (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) sums[i] = partial[i];
+  BL_UNROLLED_FOR (int i = 0; i < GEMM_WIDTH * PANEL_TILES; ++i) sums[i] = partial[i];
 }
 
 template <class T>

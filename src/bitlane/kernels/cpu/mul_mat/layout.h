@@ -66,6 +66,7 @@ struct PackedBlock {
   using L = Layout<F>;
   const u8* bytes;
 
+  // Word index + later. With the constant term apart, it compiles to a displacement.
   BL_INLINE Words word(i64 index, i64 later = 0) const {
     return load_as<Words>(bytes + later * VECTOR_BYTES + index * VECTOR_BYTES);
   }
@@ -82,16 +83,18 @@ struct PackedBlock {
   template <int FIRST = 0>
   BL_INLINE Words codes(i64 run, int quad) const {
     Words value = {};
-    BL_UNROLL for (int width = 8; width; width /= 2) {
+    BL_UNROLLED_FOR (int width = 8; width; width /= 2) {
       const int to = L::bits_before(width) - FIRST, run_bits = RUN_QUADS / F::SPAN * width;
       if (!(F::CODE_BITS & width) || to < 0 || to >= 8) continue;
-      // Two terms, not one sum: for a run of whole words, the shift is then a constant.
+
       const Words pieces = word(L::plane(width) + quad * width / 8, run * run_bits / 8);
-      const int from = run * run_bits % 8 + quad * width % 8;
-      const Words moved = run_bits % 8 ? pieces >> from << to
-                          : from > to  ? pieces >> (from - to)
-                                       : pieces << (to - from);
-      value |= moved & EACH_BYTE * ((1 << width) - 1) << to;
+      const u32 mask = EACH_BYTE * ((1 << width) - 1) << to;
+      if (run_bits % 8) {  // runs share a word, so the shift is known only at run time
+        value |= pieces >> (run * run_bits % 8 + quad * width) << to & mask;
+      } else {
+        const int from = quad * width % 8;
+        value |= (from > to ? pieces >> (from - to) : pieces << (to - from)) & mask;
+      }
     }
     return value;
   }

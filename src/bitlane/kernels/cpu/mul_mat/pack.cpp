@@ -67,7 +67,7 @@ struct Blocks {
     for (int i = 0; i < moves.count; ++i) {
       const auto [mask, from, to, rotation] = moves.moves[i];
       const Words bits = broadcast(UNPACK ? -rotation & 31 : rotation);
-      BL_UNROLL for (int block = 0; block < BLOCKS; ++block) {
+      BL_UNROLLED_FOR (int block = 0; block < BLOCKS; ++block) {
         if constexpr (UNPACK) in_file[from][block] |= rotate_left(in_tile[to][block], bits) & mask;
         if constexpr (!UNPACK) in_tile[to][block] |= rotate_left(in_file[from][block] & mask, bits);
       }

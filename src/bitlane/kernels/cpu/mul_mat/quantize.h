@@ -10,14 +10,13 @@ namespace bitlane {
 
 // As integers, magnitudes keep their order and a NaN is the greatest, so it reaches the scale and the token's output.
 BL_INLINE float peak_of(const float* x, int count) {
-  constexpr i32 LEAST = 7 << 23;  // 2^-120, whose ratio to ACTIVATION_PEAK is still finite
+  constexpr i32 LEAST = 9 << 23;  // 2^-118, so that the scale of zeros and its inverse are ordinary floats
   i32 peak = LEAST;
-  BL_NO_UNROLL
-  for (int i = 0; i < count; ++i) peak = greater(peak, bit_cast<i32>(x[i]) & 0x7FFFFFFF);
+  BL_ROLLED_FOR (int i = 0; i < count; ++i) peak = greater(peak, bit_cast<i32>(x[i]) & 0x7FFFFFFF);
   return bit_cast<float>(peak);
 }
 
-using RunPairs = Vector<i16, RUN / 2>;
+using RunPairs = Vector<i16, RUN / 2>;  // a run of bytes, two by two
 
 // From the sums of each quad's two halves, those over each QUADS quads.
 template <int QUADS>
@@ -26,9 +25,9 @@ BL_INLINE RunPairs sums_of_halves(RunPairs halves) {
     return halves;
   } else {
     constexpr int H = QUADS / 2;
-    const auto sums = Vector<u32, RUN_QUADS>(sums_of_halves<H>(halves));
-    return RunPairs(sums) +
-           RunPairs(__builtin_shufflevector(sums, sums, H, 1 ^ H, 2 ^ H, 3 ^ H, 4 ^ H, 5 ^ H, 6 ^ H, 7 ^ H));
+    using RunQuads = Vector<u32, RUN_QUADS>;
+    const RunQuads s = RunQuads(sums_of_halves<H>(halves));
+    return RunPairs(s) + RunPairs(RunQuads{s[H], s[1 ^ H], s[2 ^ H], s[3 ^ H], s[4 ^ H], s[5 ^ H], s[6 ^ H], s[7 ^ H]});
   }
 }
 
@@ -37,9 +36,8 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
   constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to an integer, and leaves that in the low bits
   const float inverse = ACTIVATION_PEAK / peak;
   i8 rounded[RUN], slots[RUN];
-  BL_NO_UNROLL
-  for (int i = 0; i < RUN; ++i) rounded[i] = i8(bit_cast<i32>(x[i] * inverse + ROUNDER));
-  BL_UNROLL for (int slot = 0; slot < RUN; ++slot) slots[slot] = rounded[weight_in_slot<INTERLEAVED>(slot)];
+  BL_ROLLED_FOR (int i = 0; i < RUN; ++i) rounded[i] = i8(bit_cast<i32>(x[i] * inverse + ROUNDER));
+  BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) slots[slot] = rounded[weight_in_slot<INTERLEAVED>(slot)];
   const RunPairs bytes = load_as<RunPairs>(slots), even = bytes << 8 >> 8, odd = bytes >> 8;
   store_as(record.quads[0], S::WIDE ? even : bytes);
   if constexpr (S::WIDE) store_as(record.quads[1], odd);
@@ -47,7 +45,7 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
 
   constexpr int SUMMED_QUADS = RUN_QUADS / S::SUMS;
   const RunPairs halves = sums_of_halves<SUMMED_QUADS>(even + odd);
-  BL_UNROLL for (int sum = 0; sum < S::SUMS; ++sum) {
+  BL_UNROLLED_FOR (int sum = 0; sum < S::SUMS; ++sum) {
     const int first = halves[2 * sum * SUMMED_QUADS], second = halves[2 * sum * SUMMED_QUADS + 1];
     record.sums[sum] =
         S::MINS ? bit_cast<u32>(float(first + second)) : Dot<S::WIDE>::worth(-ZERO * first, -ZERO * second);

@@ -37,19 +37,19 @@ struct Scheme {
 
   // sums[token][tile] += runs[tile] times x[token]. Unless SCALED, the activations' scale is left to the caller.
   template <bool SCALED, int TOKENS, int TILES>
-  static BL_INLINE void multiply(Floats (&sums)[TOKENS][TILES], const Run* runs, const Record* x) {
+  static BL_INLINE void multiply(Floats* sums, const Run* runs, const Record* x) {
     Floats values[TOKENS][TILES];
-    BL_UNROLL for (int group = 0; group < GROUPS; ++group) {
+    BL_UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
       Ints totals[TOKENS][TILES] = {};
-      BL_UNROLL for (int quad = 0; quad < GROUP_QUADS; quad += DEPTH)
-          add_dots(totals, runs, x, group * GROUP_QUADS + quad);
-      BL_UNROLL for (int token = 0; token < TOKENS; ++token) {
-        BL_UNROLL for (int tile = 0; tile < TILES; ++tile) {
-          Floats& value = SCALED ? values[token][tile] : sums[token][tile];
+      BL_UNROLLED_FOR (int quad = 0; quad < GROUP_QUADS; quad += DEPTH)
+        add_dots(totals, runs, x, group * GROUP_QUADS + quad);
+      BL_UNROLLED_FOR (int token = 0; token < TOKENS; ++token) {
+        BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
+          Floats &sum = sums[token * TILES + tile], &value = SCALED ? values[token][tile] : sum;
           if (SCALED && group == 0) value = -Floats{};  // adding to -0 compiles to nothing
           value += to_floats(totals[token][tile]) * runs[tile].scale[group];
           if constexpr (MINS) value += runs[tile].bias[group] * bit_cast<float>(x[token].sums[group]);
-          if (SCALED && group == GROUPS - 1) sums[token][tile] += value * x[token].scale;
+          if (SCALED && group == GROUPS - 1) sum += value * x[token].scale;
         }
       }
     }
@@ -59,10 +59,10 @@ struct Scheme {
   template <int TOKENS, int TILES>
   static BL_INLINE void add_dots(Ints (&totals)[TOKENS][TILES], const Run* runs, const Record* x, int first) {
     Dot<WIDE> dots[TOKENS][TILES];
-    BL_UNROLL for (int step = 0; step < DEPTH * PARTS; ++step) {
+    BL_UNROLLED_FOR (int step = 0; step < DEPTH * PARTS; ++step) {
       const int quad = first + step / PARTS, part = step % PARTS;
-      BL_UNROLL for (int token = 0; token < TOKENS; ++token) {
-        BL_UNROLL for (int tile = 0; tile < TILES; ++tile) {
+      BL_UNROLLED_FOR (int token = 0; token < TOKENS; ++token) {
+        BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
           Dot<WIDE>& dot = dots[token][tile];
           if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
           dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
@@ -75,9 +75,7 @@ struct Scheme {
 
 // The scheme for groups of GROUP levels from -ZERO to TOP.
 template <int GROUP, int ZERO, int TOP, bool WIDE = is_wide(ZERO + TOP)>
-using SchemeFor =
-    Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::IN_PAIRS ? pairs_in_16_bits(greater(ZERO, TOP)) : RUN_QUADS),
-           ZERO == 0, WIDE>;
+using SchemeFor = Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE>;
 
 // Which weight of a run sits in byte `slot` of its quads. If INTERLEAVED, each eight go even ones first.
 template <bool INTERLEAVED>
