@@ -1,7 +1,10 @@
 """Flash attention: how large a block's batches of keys are, and how far the keys are split."""
 
+from collections.abc import Iterator
+from typing import NamedTuple
+
 from bitlane import ops
-from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
+from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.layers.operands import (
     MATRIX_ALIGNMENT,
     TILE,
@@ -15,49 +18,58 @@ from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unle
 from bitlane.tensor import F16, F32, U8, Tensor, ceil_div
 
 LARGEST_HEAD = 256  # a warp keeps 16 rows of results in registers
-PROMPT_WARPS, DECODE_WARPS = 4, 8
-MOST_DECODE_ROWS = 4 * TILE
-# (keys in a batch, slots), best first.
-PROMPT_RINGS = ((64, 3), (32, 3), (32, 2))
-DECODE_RINGS = ((128, 3), (64, 2), (32, 2))
-# Merging splits takes a trip through memory, which costs about as much as this many bytes of the cache or keys.
-UNSPLIT_DECODE_BYTES, UNSPLIT_DECODE_KEYS, UNSPLIT_PROMPT_KEYS = 128 * KIB, 256, 512
+MOST_DECODE_ROWS, LEAST_SPLIT_KEYS = 4 * TILE, 64
+
+
+class Block(NamedTuple):
+    kernel: str
+    warps: int
+    rows: int
+    batch: int  # keys in each slot of the ring
+    slots: int
+    most_unsplit: int  # this many keys take about as long as merging splits would
+    shared: int
+
+    def residents(self, device: Gpu) -> int:
+        """How many fit on a multiprocessor, whose registers hold two. A few static bytes cost a whole alignment."""
+        return min(2, device.target.shared_per_block // (self.shared + MATRIX_ALIGNMENT))
 
 
 def _part_bytes(size: int) -> int:
     return size * F16.itemsize + VECTOR_BYTES
 
 
+def _prompt_blocks(size: int) -> Iterator[Block]:
+    warps = 4
+    for batch, slots in ((64, 3), (32, 3), (32, 2)):
+        shared = max(slots * matrix_bytes(batch, size), warps * TILE * _part_bytes(size))
+        yield Block("attention_prompt", warps, warps * TILE, batch, slots, 512, shared)
+
+
+def _decode_blocks(size: int) -> Iterator[Block]:
+    warps, most_unsplit = 8, 128 if size > 128 else 256
+    beside_ring = matrix_bytes(TILE, size + warps * TILE) + TILE * (warps * F32.itemsize + _part_bytes(size))
+    for batch, slots in ((128, 3), (64, 2), (32, 2)):
+        shared = slots * matrix_bytes(batch, size) + beside_ring
+        yield Block("attention_decode", warps, TILE, batch, slots, most_unsplit, shared)
+
+
 def _group(node: ops.Attention) -> int:
     return node.q.shape[1] // node.keys.shape[0]
 
 
-def _blocks_that_fit(shared: int, device: Gpu) -> int:
-    """On one multiprocessor, up to the two that its registers hold. A few static bytes cost a whole alignment."""
-    return min(2, device.target.shared_per_block // (shared + MATRIX_ALIGNMENT))
-
-
-def _launch(
-    name: str,
-    node: ops.Attention,
-    device: Gpu,
-    ring: tuple[int, int],
-    *,
-    block_rows: int,
-    warps: int,
-    shared: int,
-    most_unsplit: int,
-) -> list[Launch]:
+def _launch(node: ops.Attention, device: Gpu, block: Block) -> list[Launch]:
     (key_heads, capacity, size), tokens = node.keys.shape, node.q.shape[0]
-    row_blocks = ceil_div(tokens * _group(node), block_rows)
-    teams, room = key_heads * row_blocks, device.target.multiprocessors * _blocks_that_fit(shared, device)
-    splits = max(1, min(room // teams, capacity // ring[0]))
-    parts = Tensor.empty((teams, splits, block_rows, _part_bytes(size)), U8) if splits > 1 else None
+    row_blocks = ceil_div(tokens * _group(node), block.rows)
+    teams, room = key_heads * row_blocks, device.target.multiprocessors * block.residents(device)
+    splits = max(1, min(room // teams, capacity // LEAST_SPLIT_KEYS))
+    parts = Tensor.empty((teams, splits, block.rows, _part_bytes(size)), U8) if splits > 1 else None
 
-    kernel = instance(f"layers/{name}.cu", name, size, _group(node), *ring, most_unsplit)
+    constants = (size, _group(node), block.batch, block.slots, block.most_unsplit)
+    kernel = instance(f"layers/{block.kernel}.cu", block.kernel, *constants)
     operands = (*map(heads, (node.out, node.q, node.gate)), rows(node.keys), rows(node.values), node.position)
     operands += (parts, arrival_counters(device), tokens)
-    return [launch(kernel, (key_heads, row_blocks, splits), warps * WARP, operands, shared=shared)]
+    return [launch(kernel, (key_heads, row_blocks, splits), block.warps * WARP, operands, shared=block.shared)]
 
 
 def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
@@ -70,22 +82,7 @@ def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
 
 
 def _plan_prompt(node: ops.Attention, device: Gpu) -> list[Launch]:
-    size, block_rows = node.q.shape[2], PROMPT_WARPS * TILE
-
-    def shared(batch: int, slots: int) -> int:
-        return max(slots * matrix_bytes(batch, size), block_rows * _part_bytes(size))
-
-    ring = max(PROMPT_RINGS, key=lambda ring: _blocks_that_fit(shared(*ring), device))
-    return _launch(
-        "attention_prompt",
-        node,
-        device,
-        ring,
-        block_rows=block_rows,
-        warps=PROMPT_WARPS,
-        shared=shared(*ring),
-        most_unsplit=UNSPLIT_PROMPT_KEYS,
-    )
+    return _launch(node, device, max(_prompt_blocks(node.q.shape[2]), key=lambda block: block.residents(device)))
 
 
 def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
@@ -94,26 +91,7 @@ def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
 
 
 def _plan_decode(node: ops.Attention, device: Gpu) -> list[Launch]:
-    size = node.q.shape[2]
-
-    def shared(batch: int, slots: int) -> int:
-        matrices = (
-            slots * matrix_bytes(batch, size) + matrix_bytes(TILE, size) + matrix_bytes(TILE, DECODE_WARPS * TILE)
-        )
-        return matrices + TILE * (DECODE_WARPS * F32.itemsize + _part_bytes(size))
-
-    ring = next(ring for ring in DECODE_RINGS if _blocks_that_fit(shared(*ring), device))
-    most_unsplit = min(UNSPLIT_DECODE_KEYS, UNSPLIT_DECODE_BYTES // (2 * size * F16.itemsize))
-    return _launch(
-        "attention_decode",
-        node,
-        device,
-        ring,
-        block_rows=TILE,
-        warps=DECODE_WARPS,
-        shared=shared(*ring),
-        most_unsplit=most_unsplit,
-    )
+    return _launch(node, device, next(block for block in _decode_blocks(node.q.shape[2]) if block.residents(device)))
 
 
 KERNELS = (

@@ -21,7 +21,7 @@ struct AttentionOperands {
   alignas(8) int tokens;
 };
 
-// Up to MOST_UNSPLIT keys are left to one split, which then needs no merging.
+// Up to MOST_UNSPLIT keys are left to one split, which then needs no merging. More are shared out evenly.
 template <int SIZE, int GROUP, int ROWS, int THREADS, int BATCH, int SLOTS, int MOST_UNSPLIT>
 struct AttentionBlock {
   using Batch = Matrix<BATCH, SIZE>;
@@ -33,7 +33,7 @@ struct AttentionBlock {
   const int top = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * 8;
   const int first_row = (gridDim.y - 1 - blockIdx.y) * ROWS;  // the last rows see the most keys, so they start first
   const int rows = lesser(ROWS, io.tokens* GROUP - first_row);
-  int position, length, splits;
+  int position, splits, begin, end;
 
   static BL_INLINE float score_scale() { return LOG2_E * fast_rsqrt(SIZE); }
 
@@ -63,24 +63,32 @@ struct AttentionBlock {
     return values;
   }
 
-  // ---- The ring. Even turns are keys, and odd turns their values. The splits take batches in rotation.
+  // ---- The ring. Even turns are keys, and odd turns their values.
 
-  BL_INLINE int first_key(u32 turn) const { return (blockIdx.z + turn / 2 * splits) * BATCH; }
-  BL_INLINE bool has(int turn) const { return first_key(turn) < length; }
+  // Keys are read in whole runs. When decoding, most of a batch may lie past the last token, so runs are shorter.
+  static constexpr int RUN = ROWS > TILE ? BATCH : lesser(BATCH, SIZE > 128 ? 32 : SIZE > 64 ? 64 : 128);
+  static constexpr int LEAST_RUNS = ROWS > TILE ? 4 : SIZE > 128 ? 2 : 1;  // that are worth merging one more part
+
+  BL_INLINE int first_key(u32 turn) const { return begin + turn / 2 * BATCH; }
+  BL_INLINE bool has(int turn) const { return first_key(turn) < end; }
+  BL_INLINE int keys_in(int turn) const { return RUN == BATCH ? BATCH : lesser(BATCH, end - first_key(turn)); }
 
   // Fills the ring, unless this split has no work.
   BL_INLINE bool start(int first_position) {
-    position = first_position, length = position + token_of(rows - 1) + 1;
-    splits = length <= MOST_UNSPLIT ? 1 : lesser<int>(gridDim.z, ceil_div<u32>(length, BATCH));
+    position = first_position;
+    const u32 length = position + token_of(rows - 1) + 1;
+    u32 share = length;
+    splits = 1;
+    if (length > MOST_UNSPLIT) {
+      share = greater<u32>(LEAST_RUNS, ceil_div(length, gridDim.z * RUN)) * RUN;
+      splits = ceil_div(length, share);
+    }
     if (blockIdx.z >= splits) return false;
+    begin = blockIdx.z * share, end = lesser(length, begin + share);
 #pragma unroll 1
     for (int turn = 0; turn < SLOTS; ++turn) fetch(turn);
     return true;
   }
-
-  // For decoding, most of a batch may lie past the last token, and only the runs that hold one are read.
-  static constexpr int RUN = ROWS > TILE ? BATCH : lesser(BATCH, SIZE > 128 ? 32 : SIZE > 64 ? 64 : 128);
-  BL_INLINE int keys_in(int turn) const { return RUN == BATCH ? BATCH : lesser(BATCH, length - first_key(turn)); }
 
   BL_INLINE void fetch(u32 turn) const {
     if (has(turn)) {

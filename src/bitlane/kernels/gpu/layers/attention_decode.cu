@@ -6,12 +6,42 @@
 
 namespace bitlane {
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 8, THREADS = WARPS * WARP;
+constexpr int MERGED_AT_ONCE = 12, PAST_ALL_KEYS = 1 << 30;
+
+template <int SIZE, class Keys>
+BL_INLINE Sums score(const Matrix<TILE, SIZE>& queries, const Keys& keys, int first_key) {
+  Sums sums[2] = {};  // two chains of products, each half as long
+#pragma unroll
+  for (int column = 0; column < SIZE; column += TILE)
+    multiply_tile<TRANSPOSED>(sums[column / TILE % 2], load_factor(queries, 0, column), keys, first_key, column);
+#pragma unroll
+  for (int i = 0; i < Sums::OWNED; ++i) sums[0][i] += sums[1][i];
+  return sums[0];
+}
+
+// Raises `highest`, of this lane's two rows, to the highest score of any warp.
+BL_INLINE void agree_on_highest(float (&highest)[2], const Sums& scores, Pack<float, WARPS> (&of_warps)[TILE]) {
+#pragma unroll
+  for (int i = 0; i < Sums::OWNED; ++i) highest[Sums::half_of(i)] = fmaxf(highest[Sums::half_of(i)], scores[i]);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    highest[half] = warp_max<4>(highest[half]);
+    if (lane_index() % 4 == 0) of_warps[Sums::row_of(2 * half)][threadIdx.x / WARP] = highest[half];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const auto offers = of_warps[Sums::row_of(2 * half)];
+#pragma unroll
+    for (int warp = 0; warp < WARPS; ++warp) highest[half] = fmaxf(highest[half], offers[warp]);
+  }
+}
 
 template <int SIZE, int GROUP, int BATCH, int SLOTS, int MOST_UNSPLIT>
-__global__ void __launch_bounds__(WARPS* WARP, 2) attention_decode(const __grid_constant__ AttentionOperands<SIZE> io) {
-  constexpr int OWN_TILES = ceil_div(SIZE, WARPS * TILE);
-  using Block = AttentionBlock<SIZE, GROUP, TILE, WARPS * WARP, BATCH, SLOTS, MOST_UNSPLIT>;
+__global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_constant__ AttentionOperands<SIZE> io) {
+  constexpr int OWN_TILES = ceil_div(SIZE, WARPS * TILE), LINE = 128 / sizeof(f16);
+  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, MOST_UNSPLIT>;
   struct Shared {
     typename Block::Batch ring[SLOTS];
     Matrix<TILE, SIZE> queries;
@@ -21,12 +51,12 @@ __global__ void __launch_bounds__(WARPS* WARP, 2) attention_decode(const __grid_
   };
   Shared& shared = *dynamic_shared<Shared>();
   Block block{io, shared.ring};
-  const int warp = threadIdx.x / WARP, own = warp * TILE;  // this warp's first key, and its first column
+  const int own = threadIdx.x / WARP * TILE;  // this warp's first key, and its first column
 
   release_next_kernel();
   if (blockIdx.z == 0)
 #pragma unroll 1
-    for (int line = threadIdx.x * 64; line < BATCH * SIZE; line += WARPS * WARP * 64)
+    for (int line = threadIdx.x * LINE; line < BATCH * SIZE; line += THREADS * LINE)
       prefetch_to_l2(io.keys[blockIdx.x] + line), prefetch_to_l2(io.values[blockIdx.x] + line);
   wait_for_previous_kernel();
 
@@ -43,36 +73,19 @@ __global__ void __launch_bounds__(WARPS* WARP, 2) attention_decode(const __grid_
     const auto& keys = block.take(turn);
     block.refill(turn);
     const int count = block.keys_in(turn);
-    Sums scores[1] = {}, more = {};  // two chains of products, each half as long
-    if (own < count)
-#pragma unroll
-      for (int column = 0; column < SIZE; column += TILE)
-        multiply_tile<TRANSPOSED>(column / TILE % 2 ? more : scores[0], load_factor(shared.queries, 0, column), keys,
-                                  own, column);
-#pragma unroll
-    for (int i = 0; i < Sums::OWNED; ++i) scores[0][i] = own < count ? scores[0][i] + more[i] : MASKED;
-    block.mask(scores, block.first_key(turn) + own, 0);
+    Sums scores[1] = {};
+    if (own < count) scores[0] = score(shared.queries, keys, own);
+    block.mask(scores, own < count ? block.first_key(turn) + own : PAST_ALL_KEYS, 0);
 
-    float raised[2] = {highest[0], highest[1]}, kept[2];
-    for_each_sum(scores, [&](float score, int half, int) { raised[half] = fmaxf(raised[half], score); });
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      raised[half] = warp_max<4>(raised[half]);
-      if (lane_index() % 4 == 0) shared.highest_of_warps[Sums::row_of(2 * half)][warp] = raised[half];
-    }
-    __syncthreads();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto of_warps = shared.highest_of_warps[Sums::row_of(2 * half)];
-#pragma unroll
-      for (int other = 0; other < WARPS; ++other) raised[half] = fmaxf(raised[half], of_warps[other]);
-      kept[half] = fast_exp2(highest[half] - raised[half]), highest[half] = raised[half];
-    }
+    const float before[2] = {highest[0], highest[1]};
+    agree_on_highest(highest, scores[0], shared.highest_of_warps);
     for_each_sum(scores, [&](float& score, int half, int) { score = fast_exp2(score - highest[half]); });
+    const Factor own_weights = scores[0].rounded();
 #pragma unroll
-    for (int i = 0; i < Sums::OWNED; i += 2)
-      store(shared.weights.at(Sums::row_of(i), own + Sums::column_of(i)),
-            to_halves<2>({scores[0][i], scores[0][i + 1]}, 1));
+    for (int piece = 0; piece < 4; ++piece)
+      *reinterpret_cast<u32*>(shared.weights.at(Sums::row_of(2 * piece), own + Sums::column_of(2 * piece))) =
+          own_weights.pieces[piece];
+    const float kept[2] = {fast_exp2(before[0] - highest[0]), fast_exp2(before[1] - highest[1])};
     const auto rescale = [&](float& sum, int half, int) { sum *= kept[half]; };
     for_each_sum(results, rescale), for_each_sum(totals, rescale);
 
@@ -84,7 +97,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 2) attention_decode(const __grid_
       for (int key = 0; key < Block::RUN; key += TILE) {
         const Factor weights = load_factor(shared.weights, 0, first + key);
         const u32 ones = pack_pair<f16>(1, 1);
-        mma_16x8x16(totals[0].sides[0], weights.pieces, {ones, ones});
+        mma_16x8x16(totals[0].sides[0], weights.pieces, {ones, ones});  // sums each row
 #pragma unroll
         for (int tile = 0; tile < OWN_TILES; ++tile)  // a warp with no such column repeats the last
           multiply_tile<AS_IT_IS>(results[tile], weights, values, first + key,
@@ -102,7 +115,8 @@ __global__ void __launch_bounds__(WARPS* WARP, 2) attention_decode(const __grid_
     block.template finish<TILE, 1>(0, gates, shared.parts, 1);
   } else {
     write(block.own_parts());
-    if (block.is_last_of_team()) block.template finish<TILE, 12>(0, gates, block.team_parts(), block.splits);
+    if (block.is_last_of_team())
+      block.template finish<TILE, MERGED_AT_ONCE>(0, gates, block.team_parts(), block.splits);
   }
 }
 

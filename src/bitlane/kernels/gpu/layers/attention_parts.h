@@ -43,24 +43,27 @@ struct Merged {
   template <int SIZE>
   BL_INLINE Merged(const Part<SIZE>* parts, int count, int stride, int column) {
 #pragma unroll 1
-    for (int first = 0; first < count; first += AT_ONCE) {
-      Pack<f16, 8> values[AT_ONCE];
+    for (; count > 0; count -= AT_ONCE, parts += AT_ONCE * stride) {
+      Pack<u32, 4> pairs[AT_ONCE];
       float scores[AT_ONCE], raised = highest;
 #pragma unroll
       for (int n = 0; n < AT_ONCE; ++n) {
-        const Part<SIZE>& part = parts[lesser(first + n, count - 1) * stride];
-        values[n] = load<8>(part.at + column);
-        scores[n] = first + n < count ? part.log_weight : MASKED;
-        raised = fmaxf(raised, scores[n]);
+        scores[n] = MASKED;
+        if (n < count)
+          pairs[n] = load<4>(reinterpret_cast<const u32*>(parts[n * stride].at + column)),
+          scores[n] = parts[n * stride].log_weight;
       }
-      if (first > 0) scale(fast_exp2(highest - raised));
+#pragma unroll
+      for (int n = 0; n < AT_ONCE; ++n) raised = fmaxf(raised, scores[n]);
+      scale(fast_exp2(highest - raised));
       highest = raised;
 #pragma unroll
       for (int n = 0; n < AT_ONCE; ++n) {
+        if (n == count) break;
         const float weight = fast_exp2(scores[n] - highest);
         total += weight;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) sums[i] += weight * to_float(values[n][i]);
+        for (int i = 0; i < 8; ++i) sums[i] += weight * unpack_pair<f16>(pairs[n][i / 2], i % 2);
       }
     }
   }

@@ -4,7 +4,10 @@
 
 namespace bitlane {
 
-constexpr int WARPS = 4, ROWS = WARPS * TILE;
+constexpr int WARPS = 4, THREADS = WARPS * WARP, ROWS = WARPS * TILE;
+// As many as the registers of a multiprocessor allow.
+template <int SIZE>
+constexpr int RESIDENT_BLOCKS = SIZE > 128 ? 2 : (SIZE > 64 ? 3 : 4);
 
 // The running softmax of a warp's rows. A lane has a share in two of them, one in each half of a tile.
 template <int SIZE>
@@ -51,11 +54,9 @@ BL_INLINE Pack<Factor, SIZE / TILE> load_queries(const Block& block, int first_r
 }
 
 template <int SIZE, int GROUP, int BATCH, int SLOTS, int MOST_UNSPLIT>
-__global__ void __launch_bounds__(WARPS* WARP, SIZE > 128  ? 2
-                                               : SIZE > 64 ? 3
-                                                           : 4)
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
     attention_prompt(const __grid_constant__ AttentionOperands<SIZE> io) {
-  using Block = AttentionBlock<SIZE, GROUP, ROWS, WARPS * WARP, BATCH, SLOTS, MOST_UNSPLIT>;
+  using Block = AttentionBlock<SIZE, GROUP, ROWS, THREADS, BATCH, SLOTS, MOST_UNSPLIT>;
   union alignas(MATRIX_ALIGNMENT) Shared {
     typename Block::Batch ring[SLOTS];
     Part<SIZE> parts[ROWS];

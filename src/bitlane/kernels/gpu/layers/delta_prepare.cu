@@ -7,6 +7,7 @@
 namespace bitlane {
 
 constexpr int WARPS = 2 * CHUNK_TILES;  // one for each row of tiles of the two products
+constexpr int THREADS = WARPS * WARP;
 
 using Products = float[2 * CHUNK][CHUNK];  // K K', and Q K' below it
 
@@ -14,7 +15,7 @@ using Products = float[2 * CHUNK][CHUNK];  // K K', and Q K' below it
 template <int SIZE>
 BL_INLINE void normalize(KeyChunk<SIZE>& nearby, KeyChunk<SIZE>& record, Heads<const float> q, Heads<const float> k,
                          int tokens, float eps) {
-  constexpr int ROW_LANES = 8, PACKS = SIZE / 4 / ROW_LANES, ROWS_AT_ONCE = WARPS * WARP / ROW_LANES;
+  constexpr int ROW_LANES = 8, PACKS = SIZE / 4 / ROW_LANES, ROWS_AT_ONCE = THREADS / ROW_LANES;
   constexpr int PASSES = 2 * CHUNK / ROWS_AT_ONCE;
   const auto is_query = [](int pass) { return pass >= PASSES / 2; };
   const auto row_of = [](int pass) { return pass % (PASSES / 2) * ROWS_AT_ONCE + int(threadIdx.x) / ROW_LANES; };
@@ -94,7 +95,7 @@ BL_INLINE void make_matrices(HeadChunk& record, const Products& products, float 
 }
 
 template <int SIZE>
-__global__ void __launch_bounds__(WARPS* WARP, 4)
+__global__ void __launch_bounds__(THREADS, 4)
     delta_prepare(KeyChunk<SIZE>* key_chunks, HeadChunk* head_chunks, Heads<const float> q, Heads<const float> k,
                   DeltaGates gates, int tokens, int heads, float eps) {
   __shared__ KeyChunk<SIZE> units;
