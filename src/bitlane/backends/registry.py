@@ -20,6 +20,7 @@ from bitlane.errors import BitlaneError
 
 MAX_THREADS = 1024
 UNAVAILABLE = "not available"
+HIP_CAVEAT = "this backend has never run on hardware; its kernels were compiled, disassembled and simulated"
 
 
 def open_device(name: str, threads: int | None = None) -> Device:
@@ -34,13 +35,15 @@ def open_device(name: str, threads: int | None = None) -> Device:
             return _cpu(isa or os.environ.get("BITLANE_ISA") or instruction_sets()[0], threads)
         case ("cuda", index, target):
             return _cuda(int(index or 0), target)
+        case ("hip", index, ""):
+            return _hip(int(index or 0))
         case ("gpu-sim", "", target):
             return _gpu_sim(target or "sm_90")
         case ("hexagon", "", ""):
             return _hexagon()
         case ("reference", "", ""):
             return _reference()
-    raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], hexagon, gpu-sim or reference")
+    raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], hip[:N], hexagon, gpu-sim or reference")
 
 
 def survey() -> Iterator[tuple[str, str]]:
@@ -52,13 +55,17 @@ def survey() -> Iterator[tuple[str, str]]:
         except BitlaneError as error:
             return name, f"{UNAVAILABLE}: {error}"
 
+    def numbered(kind: str) -> Iterator[tuple[str, str]]:
+        for index in count():
+            name, description = described(f"{kind}:{index}")
+            if index == 0 or not description.startswith(UNAVAILABLE):
+                yield name, description
+            if description.startswith(UNAVAILABLE):
+                break
+
     yield described("cpu")
-    for index in count():
-        name, description = described(f"cuda:{index}")
-        if index == 0 or not description.startswith(UNAVAILABLE):
-            yield name, description
-        if description.startswith(UNAVAILABLE):
-            break
+    yield from numbered("cuda")
+    yield from ((name, f"{description} ({HIP_CAVEAT})") for name, description in numbered("hip"))
     yield from map(described, ("hexagon", "gpu-sim", "reference"))
 
 
@@ -87,6 +94,17 @@ def _cuda(index: int, target: str) -> Device:
     except ImportError:
         raise BitlaneError("CUDA needs Bitlane's cuda extra: pip install '.[cuda]' in its source folder") from None
     return Cuda(f"cuda:{index}@{target}".removesuffix("@"), index, target)
+
+
+@cache
+def _hip(index: int) -> Device:
+    try:
+        from bitlane.backends.gpu.hip import Hip
+    except ImportError:
+        raise BitlaneError(
+            "no AMD GPU can be found without Bitlane's rocm extra: pip install '.[rocm]' in its source folder"
+        ) from None
+    return Hip(f"hip:{index}", index)
 
 
 @cache

@@ -1,5 +1,6 @@
 """A GPU as plans see it."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,13 +14,14 @@ from bitlane.tensor.dtypes import NATIVE_NAMES
 
 WARP = 32
 KIB = 1024
+AMD = 0
 
 
 @dataclass(frozen=True)
 class Target:
     """All that a plan may know about a GPU."""
 
-    arch: int  # 75 for NVIDIA's sm_75; 0 for other vendors
+    arch: int  # 75 for NVIDIA's sm_75; AMD for any of AMD's
     multiprocessors: int
     shared_per_block: int  # bytes, static and dynamic together
 
@@ -29,13 +31,18 @@ class Target:
 
 
 SHARED_PER_BLOCK = {75: 64 * KIB, 80: 163 * KIB, 86: 99 * KIB, 89: 99 * KIB, 90: 227 * KIB, 120: 99 * KIB}
+RDNA = re.compile(r"gfx(11[05]|120)\d")  # RDNA3, 3.5 and 4: waves of 32 lanes, and signed dot products
+RDNA_SHARED_PER_BLOCK = 64 * KIB
 
 
 def named_target(name: str, multiprocessors: int) -> Target:
+    if RDNA.fullmatch(name):
+        return Target(AMD, multiprocessors, RDNA_SHARED_PER_BLOCK)
     for arch, shared in SHARED_PER_BLOCK.items():
         if name == f"sm_{arch}":
             return Target(arch, multiprocessors, shared)
-    raise BitlaneError(f"unknown GPU target {name!r}; use one of {', '.join(f'sm_{a}' for a in SHARED_PER_BLOCK)}")
+    nvidia = ", ".join(f"sm_{arch}" for arch in SHARED_PER_BLOCK)
+    raise BitlaneError(f"unknown GPU target {name!r}; use one of {nvidia}, or RDNA3 to 4, such as gfx1151 or gfx1201")
 
 
 class Instance(NamedTuple):

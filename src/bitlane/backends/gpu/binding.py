@@ -1,0 +1,28 @@
+"""NVIDIA's and AMD's Python bindings, which differ in little but a prefix."""
+
+from collections.abc import Callable
+from typing import Any
+
+from bitlane.errors import BitlaneError
+
+
+class Binding:
+    """`binding.Name(...)` calls the vendor's function that NVIDIA calls Name, and returns its results or raises."""
+
+    def __init__(self, module: Any, prefix: str, complaint: str, **renamed: str) -> None:
+        """`complaint` has a {} for the status."""
+        self._module, self._prefix, self._complaint, self._renamed = module, prefix, complaint, renamed
+
+    def unchecked(self, name: str) -> Any:
+        """The function as it is: it returns a status, and then its results."""
+        return getattr(self._module, self._prefix + self._renamed.get(name, name))
+
+    def check(self, returned: tuple[Any, ...]) -> Any:
+        if returned[0]:
+            raise BitlaneError(self._complaint.format(returned[0].name))
+        return returned[1] if len(returned) == 2 else returned[1:]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        function, check = self.unchecked(name), self.check
+        vars(self)[name] = checked = lambda *arguments: check(function(*arguments))
+        return checked

@@ -1,0 +1,38 @@
+// The CUDA language on AMD GPUs. It is included ahead of a kernel's source when that is built for one.
+//
+// hipRTC brings nearly all of it. The rest of this file lets a plain clang, with no ROCm, build the same kernels.
+#pragma once
+
+#define __grid_constant__  // parameters are always read where they lie
+
+#ifndef __HIPCC_RTC__
+#define __global__ __attribute__((global))
+#define __device__ __attribute__((device))
+#define __shared__ __attribute__((shared))
+#define __forceinline__ inline __attribute__((always_inline))
+#define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+
+struct Extents {
+  unsigned x, y, z;
+};
+#define BL_EXTENTS(of) (Extents{__builtin_amdgcn_##of##_x(), __builtin_amdgcn_##of##_y(), __builtin_amdgcn_##of##_z()})
+#define threadIdx BL_EXTENTS(workitem_id)
+#define blockIdx BL_EXTENTS(workgroup_id)
+#define blockDim BL_EXTENTS(workgroup_size)
+#define gridDim                                                                        \
+  (Extents{BL_EXTENTS(grid_size).x / blockDim.x, BL_EXTENTS(grid_size).y / blockDim.y, \
+           BL_EXTENTS(grid_size).z / blockDim.z})
+
+__device__ __forceinline__ void __syncthreads() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  __builtin_amdgcn_s_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+
+#define fabsf __builtin_fabsf
+#define fmaf __builtin_fmaf
+#define fmaxf __builtin_fmaxf
+#define fminf __builtin_fminf
+#define rintf __builtin_rintf
+#define sqrtf __builtin_sqrtf
+#endif

@@ -1,0 +1,47 @@
+"""The `hip` device's Python, through AMD's real bindings, on the stand-in for ROCm beside this file."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("hip", reason="AMD's hip-python is not installed")
+
+
+def bitlane(*arguments, gpus="gfx1151,gfx1201", wave=32):
+    command = [sys.executable, Path(__file__).with_name("hip_stand_in.py"), gpus, str(wave), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def test_devices_lists_each_gpu_and_says_that_none_was_ever_run():
+    listed = re.findall(r"(?m)^(hip:\d) +Stand-in, (\w+), 1 GiB .*never run on hardware", bitlane("devices").stdout)
+    assert listed == [("hip:0", "gfx1151"), ("hip:1", "gfx1201")]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "wave", "cause"),
+    [
+        ("", 32, "no AMD GPU was found"),
+        ("gfx1201", 32, "there is no hip:1"),
+        ("gfx1201,gfx942:sramecc+:xnack-", 64, "gfx942 with waves of 64"),
+        ("gfx1201,gfx1030", 32, "gfx1030 with waves of 32, and RDNA3"),
+    ],
+)
+def test_a_refusal_is_one_line_with_its_cause(gpus, wave, cause):
+    done = bitlane("test-ops", "-b", "hip:1", gpus=gpus, wave=wave)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode and cause in line
+
+
+def test_launches_and_blas_calls_on_a_second_gpu():
+    done = bitlane("test-ops", "-b", "hip:1", "-o", "mul_mat", "-p", r"(IQ3_S|F16|F32) m=83 k=\d+ n=(1|70)$")
+    assert done.returncode == 0 and "[blas]" in done.stdout and "[mat_vec]" in done.stdout, done.stdout
+
+
+def test_profile_times_each_kernel_inside_a_graph(data):
+    done = bitlane("profile", "-m", data / "llama.gguf", "--device", "hip", "--strict", "-ub", "1")
+    assert done.returncode == 0 and re.search(r"top_k +\| hip:0 +\| 1 +\| 1\.000", done.stdout), done
