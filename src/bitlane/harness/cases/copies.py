@@ -120,7 +120,7 @@ def _short_rows() -> Iterator[Case]:
     yield from (conv_input(2500, 1, dtype=dtype) for dtype in WORDS[:2])
     yield from (conv_input(1001, tokens, 2) for tokens in (1, 5))
     yield copy((8192, 3), gapped, new_shape=(3 * 8192,))
-    yield from (copy((1537, width), layout) for width in (3, 15) for layout in (gapped, spaced))
+    yield from (copy((1537, 3), layout) for layout in (gapped, spaced))
     yield concat(1, ((1100, 2), backward), ((1100, 3), dense), ((1100, 1), dense), ((1100, 5), gapped))
     yield concat(1, ((1100, 1, 3), dense), ((1100, 2, 3), padded))
 
@@ -163,6 +163,7 @@ def _others() -> Iterator[Case]:
     """Near the edges of the gates, which differ from device to device."""
     yield from (conv_input(channels, tokens) for tokens, channels in product(WIDTHS[:3], CHANNELS))
     yield from (conv_input(8192, tokens) for tokens in (13, 16))
+    yield from (copy((1537, 15), layout) for layout in (gapped, spaced))
     four = (14, 13, 12, 11)
     for axis, (first, second, into) in product(range(4), product((dense, padded), repeat=3)):
         yield concat(axis, (four, first), ((*four[:axis], 7, *four[axis + 1 :]), second), into=into)

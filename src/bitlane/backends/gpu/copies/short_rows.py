@@ -13,6 +13,7 @@ from bitlane.tensor.moves import SHORT_ROW, Move, Path, Stage
 
 RESIDENT_THREADS = 2048  # of a multiprocessor
 LEAST_ROWS, MOST_PLANES = 1000, 65535
+WIDEST_LONE_INPUT = 4  # the general kernel stores whole sectors too, if one input fills the rows
 
 
 def _take(stage: Stage, gpu: Gpu) -> Sequence[Move] | Refusal:
@@ -23,6 +24,7 @@ def _take(stage: Stage, gpu: Gpu) -> Sequence[Move] | Refusal:
         unless(word >= to.itemsize, "the elements are not aligned words")
         or unless(word == to.itemsize, "the rows can be copied in words wider than an element")
         or unless(to.shape[1] >= LEAST_ROWS and to.shape[0] <= MOST_PLANES, "a plane has too few of the rows")
+        or unless(len(stage.moves) > 1 or to.shape[2] <= WIDEST_LONE_INPUT, "one input this wide needs no gathering")
         or stage.moves
     )
 

@@ -30,11 +30,8 @@ template <int BYTES>
 BL_INLINE void copy_piece(u8* to, const u8* from) {
   // On Zen 3, 16-byte moves copy from memory a fifth faster than 32-byte ones, and from L2 or L3 as fast.
   constexpr int STEP = VECTOR_BYTES == LINE || BYTES < 16 ? BYTES : 16;
-  Vector<u8, STEP> parts[BYTES / STEP];
 #pragma GCC unroll 4
-  for (int i = 0; i < BYTES / STEP; ++i) parts[i] = load_as<Vector<u8, STEP> >(from + i * STEP);
-#pragma GCC unroll 4
-  for (int i = 0; i < BYTES / STEP; ++i) store_as(to + i * STEP, parts[i]);
+  for (int at = 0; at < BYTES; at += STEP) store_as(to + at, load_as<Vector<u8, STEP> >(from + at));
 }
 
 // The first and last pieces overlap their neighbours, so that those between are whole lines. memcpy would cost a call

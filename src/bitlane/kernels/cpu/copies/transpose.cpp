@@ -4,9 +4,8 @@
 // built in scratch memory instead: each source line is read once, and each destination line is written once and whole.
 // Only a destination of close rows, which the cache does hold, is built in place.
 // A task owns a run of tiles, and the same share of the riders: narrow inputs, whose rows share lines with the tiles'.
-#include <utility>
-
 #include "cpu/copies/runs.h"
+#include "cpu/interleave.h"
 
 namespace bitlane {
 
@@ -14,26 +13,10 @@ namespace bitlane {
 constexpr int SQUARE_BYTES = 16, SQUARES = VECTOR_BYTES / SQUARE_BYTES;
 // In rows. Those of a tile are too short for the processor to see them coming.
 constexpr int READ_AHEAD = 16, WRITE_AHEAD = 4;
-using Bytes = Vector<u8>;
-
-// In each lane, the words of one half of `a` and `b`, in turn.
-template <int WORD, int HALF, int... BYTE>
-BL_INLINE Bytes interleave(Bytes a, Bytes b, std::integer_sequence<int, BYTE...>) {
-  constexpr auto source = [](int byte) {
-    const int word = byte % SQUARE_BYTES / WORD, lane = byte - byte % SQUARE_BYTES;
-    return word % 2 * VECTOR_BYTES + lane + HALF * SQUARE_BYTES / 2 + word / 2 * WORD + byte % WORD;
-  };
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, source(BYTE)...);
-#else
-  return __builtin_shuffle(a, b, Bytes{source(BYTE)...});
-#endif
-}
 
 // Interleaving row i with row i + SIDE / 2 rotates the bits of (row, column) by one, so log2(SIDE) rounds swap the two.
 template <int WORD, int SIDE = SQUARE_BYTES / WORD>
 BL_INLINE void transpose_squares(u8* to, i64 to_stride, const u8* from, i64 from_stride) {
-  constexpr auto ALL = std::make_integer_sequence<int, VECTOR_BYTES>();
   Bytes rows[SIDE], mixed[SIDE];
 #pragma GCC unroll 16
   for (int row = 0; row < SIDE; ++row) rows[row] = load_as<Bytes>(from + row * from_stride);
@@ -41,8 +24,8 @@ BL_INLINE void transpose_squares(u8* to, i64 to_stride, const u8* from, i64 from
   for (int round = 1; round < SIDE; round *= 2) {
 #pragma GCC unroll 8
     for (int row = 0; row < SIDE / 2; ++row) {
-      mixed[2 * row] = interleave<WORD, 0>(rows[row], rows[row + SIDE / 2], ALL);
-      mixed[2 * row + 1] = interleave<WORD, 1>(rows[row], rows[row + SIDE / 2], ALL);
+      mixed[2 * row] = interleave<WORD, 0>(rows[row], rows[row + SIDE / 2]);
+      mixed[2 * row + 1] = interleave<WORD, 1>(rows[row], rows[row + SIDE / 2]);
     }
 #pragma GCC unroll 16
     for (int row = 0; row < SIDE; ++row) rows[row] = mixed[row];
