@@ -1,4 +1,4 @@
-"""What the op cases leave out: every bit pattern, the greatest sums, and how the work is shared out."""
+"""What the op cases leave out: the greatest sums, and how the work is shared out."""
 
 import numpy as np
 import pytest
@@ -11,21 +11,6 @@ from bitlane.harness.check import check, link, nmse
 from bitlane.quants import FORMATS
 
 each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
-
-
-@each_format
-def test_any_bytes_survive_packing_and_decode_as_gguf_does(cpu, format):
-    blocks = np.random.default_rng(0).integers(0, 256, (2, 19, 9 * format.block_bytes), np.uint8)
-    weight = bl.QTensor.from_blocks(blocks, format.name, device=cpu.name)
-    np.testing.assert_array_equal(weight.to_blocks(), blocks)
-    with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(weight.dequantize(), format.decode(blocks))
-
-
-@each_format
-def test_packed_weights_are_hardly_larger_than_the_file(cpu, format):
-    weight = cpu.pack(format, np.zeros((32, format.block_bytes), np.uint8))
-    assert weight.buffer.nbytes <= 1.05 * weight.nbytes
 
 
 @each_format

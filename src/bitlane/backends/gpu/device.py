@@ -29,6 +29,10 @@ class Target:
     def has_bf16(self) -> bool:
         return self.arch != 75
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.arch >= 90
+
 
 SHARED_PER_BLOCK = {75: 64 * KIB, 80: 163 * KIB, 86: 99 * KIB, 89: 99 * KIB, 90: 227 * KIB, 120: 99 * KIB}
 RDNA = re.compile(r"gfx(11[05]|120)\d")  # RDNA3, 3.5 and 4: waves of 32 lanes, and signed dot products

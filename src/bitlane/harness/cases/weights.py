@@ -57,6 +57,9 @@ def _nan(x: Array) -> None:
     x[len(x) // 2, 300] = np.nan
 
 
+SPOILERS = (_outliers, _huge, _tiny, _large_sums, _zero_blocks, _nan)
+
+
 def awkward(kind: str, n: int, spoil: Callable[[Array], None]) -> Case:
     def draw(rng: np.random.Generator) -> Array:
         x = rng.standard_normal((n, 2048), np.float32)
@@ -137,7 +140,7 @@ def _tests() -> Iterator[Case]:
         for n in REGIMES:
             few = 1 if n > 1 else 5  # a lone result may cancel to nothing, and then has no relative error to speak of
             yield from (product(kind, m, blocks * _block(kind), n) for m, blocks in ((few, 41), (517, 1)))
-            yield from (awkward(kind, n, spoil) for spoil in (_outliers, _huge, _tiny, _large_sums, _zero_blocks, _nan))
+            yield from (awkward(kind, n, spoil) for spoil in SPOILERS)
             yield indexed(kind, 6, 2, 40, 256, n)
     for n in REGIMES:
         for kind in ("Q4_K", "F16"):

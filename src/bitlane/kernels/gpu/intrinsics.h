@@ -14,6 +14,13 @@
 #define BL_PTX 0
 #endif
 
+// In place of __launch_bounds__, for a kernel that must leave registers for its neighbours in the stream.
+#if BL_PTX
+#define BL_REGISTERS(...) __maxnreg__((__VA_ARGS__))
+#else
+#define BL_REGISTERS(...) __launch_bounds__(1024)
+#endif
+
 namespace bitlane {
 
 constexpr int WARP = 32;
@@ -65,17 +72,6 @@ BL_INLINE T* dynamic_shared() {
 BL_INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 #endif
 
-// &items[index] in one instruction. Left to itself, the compiler spends several on 64-bit additions.
-template <class T>
-BL_INLINE const T* element(const T* items, u32 index) {
-#if BL_PTX
-  asm("mad.wide.u32 %0, %1, %2, %0;" : "+l"(items) : "r"(index), "n"(sizeof(T)));
-  return items;
-#else
-  return items + index;
-#endif
-}
-
 // For data that no running kernel writes, and that is read once: it takes no room in L1.
 template <class T>
 BL_INLINE T load_streaming(const T* from) {
@@ -94,10 +90,6 @@ BL_INLINE T load_streaming(const T* from) {
     u32 v;
     asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(from));
     return bit_cast<T>(v);
-  } else if constexpr (sizeof(T) == 2) {
-    u16 v;
-    asm volatile("ld.global.nc.L1::no_allocate.u16 %0, [%1];" : "=h"(v) : "l"(from));
-    return bit_cast<T>(v);
   } else
 #endif
     return *from;
@@ -107,15 +99,6 @@ BL_INLINE T load_streaming(const T* from) {
 BL_INLINE void prefetch_to_l2(const void* address) {
 #if BL_PTX
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-#endif
-}
-
-// Asks for a run of bytes. Its address and size are multiples of 16.
-BL_INLINE void prefetch_to_l2(const void* address, int bytes) {
-#if BL_PTX >= 90
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
-#else
-  for (int line = 0; line < bytes; line += 128) prefetch_to_l2(static_cast<const u8*>(address) + line);
 #endif
 }
 
@@ -129,6 +112,18 @@ BL_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
   sim::bl_sim_copy_later(shared, global, valid ? 16 : 0, valid ? 0 : 16);
 #else
   *static_cast<Pack<u32, 4>*>(shared) = valid ? *static_cast<const Pack<u32, 4>*>(global) : Pack<u32, 4>{};
+#endif
+}
+
+// The same if `wanted`, with no branch, and nothing at all if not.
+BL_INLINE void copy_async_if(bool wanted, void* shared, const void* global) {
+#if BL_PTX >= 80
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p cp.async.cg.shared.global [%0], [%1], 16; }" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(u32(wanted))
+               : "memory");
+#else
+  if (wanted) copy_async(shared, global);
 #endif
 }
 
@@ -253,11 +248,39 @@ BL_INLINE int count_bits(u32 word) {
 // sum + the dot product of four signed bytes.
 BL_INLINE int dot4(u32 a, u32 b, int sum) {
 #if BL_PTX
-  asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+  asm("dp4a.s32.s32 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(sum));
 #else
   for (int shift = 0; shift < 32; shift += 8) sum += i8(a >> shift) * i8(b >> shift);
 #endif
   return sum;
+}
+
+// sum + factor * item `index` of a word of u8, u16 or i16, for a factor under 256. As a dot product it is one
+// instruction, and leaves the logic unit, which decoding keeps busy, alone.
+template <class Item>
+BL_INLINE u32 add_item(u32 sum, u32 word, int index, u32 factor) {
+#if BL_PTX
+  u32 result;
+#define BL_DOT(name, a, b) asm(name " %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(sum))
+  if constexpr (is_same<Item, u8>) BL_DOT("dp4a.u32.u32", word, factor << 8 * index);
+  if constexpr (is_same<Item, u16>) BL_DOT("dp2a.lo.u32.u32", word, factor << 8 * index);
+  if constexpr (is_same<Item, i16>) BL_DOT("dp2a.lo.s32.u32", word, factor << 8 * index);
+#undef BL_DOT
+  return result;
+#else
+  return sum + factor * Item(word >> 8 * sizeof(Item) * index);
+#endif
+}
+
+// Bytes `first` and `first` + 1 of `lows` as two i16, whose signs are the top bits of the low two bytes of `signs`.
+BL_INLINE u32 widen_bytes(u32 lows, int first, u32 signs) {
+#if BL_PTX
+  asm("prmt.b32 %0, %0, %1, %2;" : "+r"(lows) : "r"(signs), "r"(0xD1C0 + 0x101 * first));
+  return lows;
+#else
+  const auto one = [=](int i) { return u32(u8(lows >> 8 * (first + i))) | (signs >> (8 * i + 7) & 1) * 0xFF00; };
+  return one(0) | one(1) << 16;
+#endif
 }
 
 // Nibble n of `selector` (0 to 7) picks byte n of the result from the eight bytes of low and high.
@@ -275,7 +298,7 @@ BL_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
 // Bits `shift` to `shift` + 31 of the 64 in low and high; `shift` is under 32.
 BL_INLINE u32 funnel_shift(u32 low, u32 high, int shift) {
 #if BL_PTX
-  return __funnelshift_r(low, high, shift);
+  return __funnelshift_r(low, high, shift);  // NVRTC 13 can loop for ever on the plain expression
 #else
   return (u64(high) << 32 | low) >> shift;
 #endif
@@ -311,6 +334,16 @@ BL_INLINE u32 negate_bytes(u32 bytes, u32 mask) {
 }
 
 // ---- Floats
+
+// The greater of two floats with no sign bit, or NaN if either is.
+BL_INLINE float max_or_nan(float a, float b) {
+#if BL_PTX >= 80
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return bit_cast<float>(greater(bit_cast<u32>(a), bit_cast<u32>(b)));  // as integers, NaNs are the greatest
+#endif
+}
 
 BL_INLINE float fast_exp2(float x) {
 #if BL_PTX
@@ -384,6 +417,18 @@ BL_INLINE u32 pack_pair(float low, float high) {
 template <class Half>
 BL_INLINE float unpack_pair(u32 pair, int which) {
   return to_float(Half{u16(pair >> 16 * which)});
+}
+
+// a * b + c for pairs of f16.
+BL_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+#if BL_PTX
+  u32 result;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+#else
+  const auto one = [=](int i) { return fmaf(unpack_pair<f16>(a, i), unpack_pair<f16>(b, i), unpack_pair<f16>(c, i)); };
+  return pack_pair<f16>(one(0), one(1));
+#endif
 }
 
 // ---- Tensor cores

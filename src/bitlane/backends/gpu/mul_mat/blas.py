@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from bitlane.backends.gpu.device import WARP, Gpu, gemm, instance, launch
 from bitlane.backends.gpu.mul_mat import operands
+from bitlane.backends.gpu.mul_mat.activate import activate
 from bitlane.backends.gpu.mul_mat.decode import decode_rows
 from bitlane.backends.gpu.mul_mat.operands import rows
 from bitlane.backends.kernel import Kernel, Refusal
@@ -60,12 +61,9 @@ def plan(node: MulMat, device: Gpu) -> list[Step]:
     for weight, out in zip(node.weights, node.outs, strict=True):
         dtype = _multiplied_type(node, weight, device)
         if dtype not in activations:
-            x, scales = activations[dtype] = (
-                _scratch(tokens, k, dtype),
-                Tensor.empty((tokens,)) if dtype == F16 else None,
-            )
-            kernel = instance("mul_mat/activate.cu", "activate")
-            steps.append(launch(kernel, tokens, _threads(k), rows(x), scales, operands.activation(node)))
+            step, scales = activate(node, device, x := _scratch(tokens, k, dtype))
+            steps.append(step)
+            activations[dtype] = x, scales
         x, scales = activations[dtype]
         finished = not scales and not node.residual
         in_place = _suits_blas(out, F32, dtype if finished else F32) and not (

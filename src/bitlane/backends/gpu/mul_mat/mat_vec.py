@@ -1,78 +1,115 @@
-"""One token, or a few pairs of a mixture of experts, times packed weights."""
+"""Up to eight tokens, or the first pairs of a mixture of experts, times packed weights."""
 
 from collections.abc import Sequence
-from itertools import count
+from typing import NamedTuple
 
-from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
+from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.mul_mat import operands, tiles
 from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, unless
-from bitlane.ops import MulMat, MulMatIndexed
-from bitlane.ops.mul_mat import Projection
-from bitlane.quants import Packed
-from bitlane.tensor import ceil_div
+from bitlane.ops import MulMat, MulMatIndexed, Projection
+from bitlane.tensor import U8, Tensor, ceil_div, round_up
 
-WARPS = 16
-MOST_BANDS = WARPS * WARP // tiles.TILE_ROWS  # of a block: a thread writes one row
-TOKEN_STEP_BYTES = tiles.TILE_WIDTH + 32
-SUMS_BYTES = 4 * (WARPS + (MOST_BANDS + WARPS) * tiles.TILE_ROWS)
-PREFETCHED_BYTES = 2200  # by each warp
-MOST_PAIRS = 64
+MOST_TOKENS, MOST_PAIRS = 8, 64
+WARPS, MOST_DEPTH, QUANTIZE_WARPS = 16, 3, 4
+MOST_BANDS = 64  # of a block, to bound its partial sums
+TOKEN_STEP_BYTES = 304
+# Every block reads the activation from L2. Past this size, a launch that shrinks it to int8 first is faster.
+MOST_FUSED_BYTES = 40 * KIB
+# A tile takes as long as its bytes and this many more, and so does a block that starts in another's wake.
+TILE_COST, LATE_START_COST = 200, 64 * KIB
 
 
-def _shared_bytes(weight: Packed, device: Gpu) -> int:
-    _, codebook = tiles.shared_codebook(device, weight.format)
-    return codebook + tiles.steps_of(weight.shape[-1]) * TOKEN_STEP_BYTES + SUMS_BYTES
+class Part(NamedTuple):
+    """The launch for the weights of one format."""
+
+    alike: Sequence[Product]
+    blocks: Sequence[int]  # for each product
+    copies: int  # of the codebook
+    depth: int  # tiles in a warp's ring
+    slots: int  # for partial sums
+    shared: int
+
+
+def _tokens(node: Projection) -> int:
+    """That each block multiplies."""
+    return 1 if isinstance(node, MulMatIndexed) else operands.pairs_of(node)
+
+
+def _token_bytes(node: Projection) -> int:
+    """Neighbouring tokens start 16 banks apart."""
+    return round_up(tiles.steps_of(node.x.shape[-1]) * TOKEN_STEP_BYTES - 64, 128) + 64
+
+
+def _deal_blocks(kinds: Sequence[Sequence[Product]], wave: int) -> list[list[int]]:
+    """Whole waves of blocks, dealt among the products so that the slowest block finishes soonest."""
+    places = [(kind, index) for kind, alike in enumerate(kinds) for index in range(len(alike))]
+    bands = [[tiles.bands_of(product.rows) for product in alike] for alike in kinds]
+    blocks = [[ceil_div(count, MOST_BANDS) for count in counts] for counts in bands]
+    steps = tiles.steps_of(kinds[0][0].weight.shape[-1])
+    band_costs = [steps * (tiles.tile_bytes(alike[0].format) + TILE_COST) for alike in kinds]
+
+    def cost(place: tuple[int, int]) -> int:
+        kind, index = place
+        each = ceil_div(bands[kind][index], blocks[kind][index])
+        return each * band_costs[kind] + LATE_START_COST * kind if each > 1 else 0
+
+    for _ in range(-sum(map(sum, blocks)) % wave):
+        kind, index = slowest = max(places, key=cost)
+        blocks[kind][index] += cost(slowest) > 0
+    return blocks
+
+
+def _parts(node: Projection, device: Gpu) -> list[Part]:
+    """The launches run side by side, each on multiprocessors of its own. The largest has the early start."""
+    tokens, shared_per_block = _tokens(node), device.target.shared_per_block
+    kinds = sorted(operands.by_kind(node), key=lambda alike: -sum(product.weight.nbytes for product in alike))
+    wave = max(1, device.target.multiprocessors * tokens // operands.pairs_of(node))
+    together = device.target.has_dependent_launch
+    dealt = _deal_blocks(kinds, wave) if together else [_deal_blocks([alike], wave)[0] for alike in kinds]
+    room = shared_per_block * (5 if tokens <= 4 else 3) // 8  # the rest is for x
+    parts = []
+    for alike, blocks in zip(kinds, dealt, strict=True):
+        copies, codebook_bytes = tiles.shared_codebook(alike[0].format, room // 2)
+        place = WARPS * tiles.tile_bytes(alike[0].format)
+        depth = max(1, min(MOST_DEPTH, (room - codebook_bytes) // place))
+        bands = (ceil_div(tiles.bands_of(product.rows), count) for product, count in zip(alike, blocks, strict=True))
+        slots = max(bands) + WARPS
+        shared = codebook_bytes + depth * place + tokens * (_token_bytes(node) + 4 * slots * tiles.TILE_ROWS)
+        # Blocks that start early go wherever there is room, and two on one multiprocessor would take twice as long.
+        parts.append(Part(alike, blocks, copies, depth, slots, max(shared, shared_per_block // 2 + KIB)))
+    return parts
 
 
 def gate(node: Projection, device: Gpu) -> Refusal | None:
-    most = MOST_PAIRS if isinstance(node, MulMatIndexed) else 1
-    shared = [_shared_bytes(weight, device) for weight in node.weights if isinstance(weight, Packed)]
+    most, room = MOST_PAIRS if isinstance(node, MulMatIndexed) else MOST_TOKENS, device.target.shared_per_block
     return (
         unless(operands.is_packed(node), "the weights are dense")
         or unless(operands.pairs_of(node) <= most, f"it takes at most {most} rows of x")
-        or unless(max(shared) <= device.target.shared_per_block, "a row of x does not fit in shared memory")
+        or unless(all(part.shared <= room for part in _parts(node, device)), "x does not fit in shared memory")
         or operands.need_aligned_operands(node)
     )
 
 
-def _blocks(alike: Sequence[Product], wave: int) -> list[int]:
-    """Each product's share of the fewest whole waves of blocks."""
-    bands = [tiles.bands_of(product.rows) for product in alike]
-    for waves in count(ceil_div(sum(bands), wave * MOST_BANDS)):
-        for each in range(ceil_div(sum(bands), wave * waves), MOST_BANDS + 1):
-            blocks = [ceil_div(its, each) for its in bands]
-            if (spare := wave * waves - sum(blocks)) >= 0:
-                largest = bands.index(max(bands))
-                blocks[largest] = min(blocks[largest] + spare, bands[largest])
-                return blocks
-    raise AssertionError
-
-
 def plan(node: Projection, device: Gpu) -> list[Launch]:
-    pairs, steps = operands.pairs_of(node), tiles.steps_of(node.x.shape[-1])
-    launches = []
-    for alike in operands.by_kind(node):
-        weight = alike[0].weight
-        assert isinstance(weight, Packed)
-        copies, _ = tiles.shared_codebook(device, weight.format)
-        blocks = _blocks(alike, max(1, device.target.multiprocessors // pairs))
+    k, tokens, token_bytes = node.x.shape[-1], _tokens(node), _token_bytes(node)
+    activation, steps, launches, quantized = operands.activation(node), tiles.steps_of(k), [], None
+    if tokens * k * node.x.itemsize * (2 if node.gate else 1) > MOST_FUSED_BYTES:
+        quantized = Tensor.empty((node.x.size // k, token_bytes), U8)
+        kernel, grid = instance("mul_mat/quantize.cu", "quantize_steps", node.x.dtype), ceil_div(steps, QUANTIZE_WARPS)
+        arguments = quantized, token_bytes, activation, steps
+        launches.append(launch(kernel, (grid, node.x.size // k), QUANTIZE_WARPS * WARP, *arguments))
+    capacity = round_up(tokens, 2) if tokens > 1 else 1
+    for index, (alike, blocks, copies, depth, slots, shared) in enumerate(_parts(node, device)):
+        format = alike[0].format
         launches.append(
             launch(
-                instance(
-                    "mul_mat/mat_vec.cu",
-                    "mat_vec",
-                    weight.format,
-                    node.x.dtype,
-                    copies,
-                    WARPS,
-                    2 if tiles.tile_bytes(weight.format) < 1500 else 1,
-                ),
-                (sum(blocks), pairs),
+                instance("mul_mat/mat_vec.cu", "mat_vec", format, node.x.dtype, capacity, copies, WARPS, depth),
+                (sum(blocks), operands.pairs_of(node) // tokens),
                 WARPS * WARP,
-                *(operands.products(node, alike, blocks), operands.activation(node), operands.routing(node)),
-                *(tiles.codebook(device, weight.format), steps, PREFETCHED_BYTES // tiles.tile_bytes(weight.format)),
-                shared=_shared_bytes(weight, device),
+                *(operands.products(node, alike, blocks), activation, quantized, operands.routing(node)),
+                *(tiles.codebook(device, format), tokens, token_bytes, steps, slots, index > 0),
+                shared=shared,
             )
         )
     return launches

@@ -26,6 +26,11 @@ class Product(NamedTuple):
     def rows(self) -> int:
         return self.weight.shape[-2]
 
+    @property
+    def format(self) -> BlockFormat:
+        assert isinstance(self.weight, Packed)
+        return self.weight.format
+
 
 def is_packed(node: Projection) -> bool:
     return isinstance(node.weights[0], Packed)
@@ -75,11 +80,10 @@ def activation(node: Projection) -> tuple[Argument, ...]:
     return rows(node.x), rows(node.gate), node.norm, k, head, float(node.eps)
 
 
-def routing(node: Projection, ids: Tensor | None = None) -> tuple[Argument, ...]:
-    """With the node's own ids, unless others are given."""
+def routing(node: Projection) -> tuple[Argument, ...]:
     if not isinstance(node, MulMatIndexed):
         return None, 1, 1
-    return ids or node.ids, node.weights[0].shape[0], node.ids.shape[1] // node.x.shape[1]
+    return node.ids, node.weights[0].shape[0], node.ids.shape[1] // node.x.shape[1]
 
 
 def kind_of(weight: Operand) -> BlockFormat | DType:

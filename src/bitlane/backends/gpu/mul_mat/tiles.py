@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
+from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.quants import BlockFormat, Family, Packed
 from bitlane.tensor import U8, Array, Role, Tensor, ceil_div
 
@@ -68,19 +68,18 @@ def _stored_codebook(format: BlockFormat) -> Array:
     values, levels = format.codebook, np.zeros((4, 4), np.int8)
     assert values is not None
     if format.family is Family.TABLE:
-        return values
-    if values.shape[1] == 4:
-        return np.concatenate([levels, values])
-    distinct, choices = np.unique(values, return_inverse=True)
-    levels[:2, :3] = (distinct, -distinct) if format.family is Family.GRID else (8 * distinct + 1, 8 * distinct - 1)
-    nibbles = choices.reshape(values.shape).astype(np.int8)
-    return np.concatenate([levels, nibbles[:, ::2] | nibbles[:, 1::2] << 4])
+        levels, entries = values.reshape(4, 4), levels[:0]
+    elif values.shape[1] == 4:
+        levels[:2], entries = ((0, -1, 0, -1), (0, 0, -1, -1)), values
+    else:
+        distinct, choices = np.unique(values, return_inverse=True)
+        levels[:2, :3] = (distinct, -distinct) if format.family is Family.GRID else (8 * distinct + 1, 8 * distinct - 1)
+        nibbles = choices.reshape(values.shape).astype(np.int8)
+        entries = nibbles[:, ::2] | nibbles[:, 1::2] << 4
+    return np.concatenate([*[levels] * WARP, entries])
 
 
-def shared_codebook(device: Gpu, format: BlockFormat) -> tuple[int, int]:
-    """How many copies of a codebook go into shared memory, and their bytes. Two blocks must fit side by side."""
-    if format.codebook is None or format.family is Family.TABLE:
-        return 1, 0
-    room, one = (64 if device.target.shared_per_block > 200 * KIB else 32) * KIB, 4 * len(format.codebook)
-    copies = min(WARP, room // one)
-    return copies, copies * one
+def shared_codebook(format: BlockFormat, room: int) -> tuple[int, int]:
+    """How many copies of a codebook go into `room` bytes of shared memory, and the bytes that they take."""
+    one = 4 * len(format.codebook) if format.codebook is not None and format.family is not Family.TABLE else 0
+    return next(((copies, copies * one) for copies in (32, 16, 8, 4) if 0 < copies * one <= room), (1, 0))

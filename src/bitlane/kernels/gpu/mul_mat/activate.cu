@@ -1,15 +1,18 @@
-// The activation in the type that BLAS is to multiply. A block owns a token, and a thread runs of eight values.
+// The activation in the type that a large product takes. A block owns a token, and a thread runs of eight values.
 #include "gpu/mul_mat/operands.h"
 
 namespace bitlane {
 
 // With `scales`, each token is divided by a scale of its own that keeps it within the range of f16.
-__global__ void activate(const Rows out, float* scales, const Activation<> activation) {
+// Zeros pad a row to `width`. The counters are cleared for the kernel that follows.
+__global__ void __launch_bounds__(1024) activate(const Rows out, float* scales, const Activation<> activation,
+                                                 int width, int* counters, int counter_count) {
   constexpr float SCALED_LARGEST = 1 << 14;
   activation.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
   const int token = blockIdx.x, first = 8 * threadIdx.x, whole_warps = ceil_div<int>(activation.k, 8 * WARP) * 8 * WARP;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counter_count; i += gridDim.x * blockDim.x) counters[i] = 0;
   float squares = 0, factor = 1;
   if (scales || activation.normalizes_rows()) {
     float largest = 1e-30f;
@@ -29,7 +32,7 @@ __global__ void activate(const Rows out, float* scales, const Activation<> activ
     Floats values = activation.eight(token, column, squares);
 #pragma unroll
     for (int i = 0; i < 8; ++i) values[i] *= factor;
-    out.set_eight(token, column, activation.k, values);
+    out.set_eight(token, column, width, values);
   }
 }
 

@@ -27,9 +27,9 @@ __global__ void decode_rows(const Rows out, const u8* tiles, const StoredCodeboo
 #pragma unroll
   for (int octet = 0; octet < OCTETS; ++octet) {
     const Octet levels = strip.levels(octet, part, book);
-    const float scale = unit * strip.scale(octet, half);
+    const float scale = unit * strip.scale(octet * Layout<F>::HALVES, half);
     float min = 0;
-    if constexpr (Strip<F>::HAS_MIN) min = strip.min_unit() * strip.min(octet, half);
+    if constexpr (Strip<F>::HAS_MIN) min = strip.min_unit() * strip.min(octet * Layout<F>::HALVES, half);
     Floats weights;
 #pragma unroll
     for (int i = 0; i < OCTET; ++i) {

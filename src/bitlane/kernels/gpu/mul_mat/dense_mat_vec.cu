@@ -1,30 +1,39 @@
-// A few tokens times dense weights of any k, stride and alignment, in one launch and in float32.
+// One token at a time times dense weights of any k, stride and alignment, in one launch and in float32.
 //
-// A block owns ROWS rows for the pairs from blockIdx.y * TOKENS on. A thread owns runs of eight columns, and works the
-// activation out for them itself. With routing, TOKENS is 1.
+// A block owns ROWS rows for one pair. A thread owns runs of eight columns, and works out their activation itself.
 #include "gpu/mul_mat/operands.h"
 
 namespace bitlane {
 
-template <class W, int ROWS, int TOKENS, int MOST_WARPS>
-__global__ void __launch_bounds__(MOST_WARPS* WARP)
-    dense_mat_vec(const __grid_constant__ Products products, const Activation<> activation, const Routing routing,
+// With AlignedRows, the weights are aligned too.
+template <class W, class Matrix, int ROWS, int MOST_WARPS>
+__global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1 : 4)
+    dense_mat_vec(const __grid_constant__ Products products, const Activation<Matrix> activation, const Routing routing,
                   int pairs) {
+  constexpr int PACKS = 8 * sizeof(W) / 16;
   const Product& product = products.of_this_block();
   const int first_row = (blockIdx.x - product.first_block) * ROWS, k = activation.k;
-  const int first_pair = (blockIdx.z * gridDim.y + blockIdx.y) * TOKENS;
+  const int pair = lesser<int>(blockIdx.z * gridDim.y + blockIdx.y, pairs - 1), x_row = routing.x_row(pair);
   activation.prefetch();
-  if (routing.ids || !products.constant || first_pair >= pairs) wait_for_previous_kernel();
-  if (first_pair >= pairs) return;
-  const int expert = routing.expert(first_pair);
+  if (routing.ids || !products.constant) wait_for_previous_kernel();
+  const int expert = routing.expert(pair);
   const u8* matrix = product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride;
 
-  Pack<W, 8> weights[ROWS];
+  Pack<Pack<u32, 4>, PACKS> weights[ROWS];
   const auto load = [&](int column) {
+    const auto from = [&](int r) {  // rows past the end repeat the last one
+      return reinterpret_cast<const W*>(matrix + lesser<int>(first_row + r, product.rows - 1) * product.row_stride) +
+             column;
+    };
+    if constexpr (!is_same<Matrix, Rows>) {
 #pragma unroll
-    for (int r = 0; r < ROWS; ++r) {  // rows past the end repeat the last one
-      const u8* row = matrix + lesser<int>(first_row + r, product.rows - 1) * product.row_stride;
-      weights[r] = load_eight(reinterpret_cast<const W*>(row) + column, k - column);
+      for (int i = 0; i < ROWS * PACKS; ++i)
+        weights[i / PACKS][i % PACKS] =
+            column < k ? load_streaming(reinterpret_cast<const Pack<u32, 4>*>(from(i / PACKS)) + i % PACKS)
+                       : Pack<u32, 4>{};
+    } else {
+#pragma unroll
+      for (int r = 0; r < ROWS; ++r) weights[r] = bit_cast<Pack<Pack<u32, 4>, PACKS> >(load_eight(from(r), k - column));
     }
   };
   int column = 8 * threadIdx.x;
@@ -32,28 +41,26 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP)
   wait_for_previous_kernel();
   release_next_kernel();
 
-  float sums[TOKENS][ROWS + 1] = {};  // the last is the sum of squares
-  while (column - 8 * lane_index() < k) {
+  float sums[ROWS + 1] = {};  // the last is the sum of squares
+#pragma unroll 1
+  for (;;) {
+    const Floats x = activation.eight(x_row, column, sums[ROWS]);
 #pragma unroll
-    for (int t = 0; t < TOKENS; ++t) {
-      const Floats x = activation.eight(routing.x_row(lesser(first_pair + t, pairs - 1)), column, sums[t][ROWS]);
-#pragma unroll
-      for (int i = 0; i < 8 * ROWS; ++i) sums[t][i / 8] += to_float(weights[i / 8][i % 8]) * x[i % 8];
-    }
-    load(column += 8 * blockDim.x);
+    for (int i = 0; i < 8 * ROWS; ++i) sums[i / 8] += to_float(bit_cast<Pack<W, 8> >(weights[i / 8])[i % 8]) * x[i % 8];
+    column += 8 * blockDim.x;
+    if (column - 8 * lane_index() >= k) break;
+    load(column);
   }
 
-  __shared__ float of_warp[MOST_WARPS][TOKENS][ROWS + 1];
+  __shared__ float of_warp[MOST_WARPS][ROWS + 1];
 #pragma unroll
-  for (int i = 0; i < TOKENS * (ROWS + 1); ++i) {
-    const float sum = warp_sum(sums[i % TOKENS][i / TOKENS]);
-    if (lane_index() == 0) of_warp[threadIdx.x / WARP][i % TOKENS][i / TOKENS] = sum;
-  }
+  for (int i = 0; i <= ROWS; ++i) of_warp[threadIdx.x / WARP][i] = warp_sum(sums[i]);
   __syncthreads();
-  const int t = threadIdx.x / ROWS, r = threadIdx.x % ROWS, pair = first_pair + t, row = first_row + r;
-  if (t >= TOKENS || pair >= pairs || row >= product.rows) return;
+  const int row = first_row + threadIdx.x;
+  if (threadIdx.x >= ROWS || row >= product.rows || pair != blockIdx.z * gridDim.y + blockIdx.y) return;
   float sum = 0, squares = 0;
-  for (int warp = 0; warp < blockDim.x / WARP; ++warp) sum += of_warp[warp][t][r], squares += of_warp[warp][t][ROWS];
+  for (int warp = 0; warp < blockDim.x / WARP; ++warp)
+    sum += of_warp[warp][threadIdx.x], squares += of_warp[warp][ROWS];
   sum *= routing.knows(expert) ? activation.row_factor(squares) : not_a_number();
   product.out.set(pair, row, sum + (products.residual ? products.residual.get(pair, row) : 0));
 }

@@ -14,16 +14,15 @@ struct Quantized {
   float scale;
 };
 
-// Four lanes, LANE_STEP apart, share a scale. A NaN or an infinity among their values makes it one too.
-template <int LANE_STEP>
+// Four lanes share a scale. A NaN or an infinity among their values makes it one too.
+
 BL_INLINE Quantized quantize(const Floats& values) {
-  u32 largest = bit_cast<u32>(1e-30f);  // as integers, magnitudes keep their order and NaN is the greatest
+  float largest = 1e-30f;
 #pragma unroll
-  for (int i = 0; i < OCTET; ++i) largest = greater(largest, bit_cast<u32>(values[i]) & 0x7FFFFFFF);
-  largest = greater(largest, shuffle_xor(largest, LANE_STEP));
-  largest = greater(largest, shuffle_xor(largest, 2 * LANE_STEP));
-  // With its last two bits clear, the scale times INTEGER_BIAS is exact.
-  const float scale = bit_cast<float>(bit_cast<u32>(bit_cast<float>(largest) * (1.0f / 127)) & ~3u);
+  for (int i = 0; i < OCTET; ++i) largest = max_or_nan(largest, fabsf(values[i]));
+  largest = max_or_nan(largest, shuffle_xor(largest, 1));
+  largest = max_or_nan(largest, shuffle_xor(largest, 2));
+  const float scale = largest * (1.0f / 127);
   const float inverse = fast_reciprocal(scale);
   const auto pair = [&](int i) {
     const auto rounded = [&](float value) { return bit_cast<u32>(fmaf(value, inverse, INTEGER_BIAS)); };
@@ -32,11 +31,25 @@ BL_INLINE Quantized quantize(const Floats& values) {
   return {{permute_bytes(pair(0), pair(2), 0x5410), permute_bytes(pair(4), pair(6), 0x5410)}, scale};
 }
 
-// Eight tokens over a tile's width, in the order that tensor cores take them: by pairs of groups, then by lane.
-struct TokenTile {
-  static constexpr int TOKENS = 8;
-  Pack<Octet, 2> levels[OCTETS / 2][TOKENS * PARTS];  // [group / 2][4 * token + part][group % 2]
-  Pack<float, 4> scales[OCTETS / 2][TOKENS / 2];      // [group / 2][token / 2][2 * (group % 2) + token % 2]
+// One token over a tile's width.
+struct TokenStep {
+  Octet levels[OCTETS][PARTS];
+  Pack<float, OCTETS> scales;  // in the order of scale_place
+  float squares;               // their sum, if the whole row is normalized
+
+  // With its three bits reversed, so that every second or every fourth group is in one load.
+  static BL_INLINE constexpr int scale_place(int group) { return group % 2 * 4 + group / 2 % 2 * 2 + group / 4; }
+
+  // By a whole warp.
+  template <class Source>
+  BL_INLINE void fill(const Source& activation, int row, int step) {
+    const int group = lane_index() / PARTS;
+    float my_squares = 0;
+    const Quantized mine = quantize(activation.eight(row, step * TILE_WIDTH + lane_index() * OCTET, my_squares));
+    levels[group][lane_index() % PARTS] = mine.levels;
+    scales[scale_place(group)] = mine.scale;
+    if (activation.normalizes_rows()) squares = warp_sum(my_squares);
+  }
 };
 
 }  // namespace bitlane

@@ -29,7 +29,7 @@ template <class F>
 struct Layout {
   static constexpr int BLOCKS = TILE_WIDTH / F::WEIGHTS, BYTES = TILE_ROWS * BLOCKS * F::BYTES;
   static constexpr bool TRITS = F::FAMILY == Family::trits;
-  // Where scales come every 16 weights, parts 0 and 1 use the first half of them and parts 2 and 3 the second.
+  // Where scales come every 16 weights, parts 0 and 1 have one and parts 2 and 3 the next.
   static constexpr int HALVES = GROUP_WIDTH / F::GROUP;
   // Codes around zero are stored in two's complement, and decode to the top bits of a byte with no subtraction.
   static constexpr bool CENTRED = F::FAMILY == Family::linear && 2 * F::ZERO == 1 << F::CODE_BITS;
@@ -41,6 +41,7 @@ struct Layout {
   static constexpr int CODES_AT = OWN_SIGNS * OCTETS * F::SIGN_BITS;
   static constexpr int RECORD_BYTES = (CODES_AT + CODES * F::CODE_BITS) / 8;
 
+  static constexpr bool SPLIT_CODES = F::SPAN == 4 && F::CODE_BITS == 9;
   // A linear code of 3, 5 or 6 bits is cut in two slices, whose widths are powers of two.
   static constexpr int LOW_SLICE = F::CODE_BITS >= 8 ? 8 : F::CODE_BITS >= 4 ? 4 : 2;
 
@@ -64,13 +65,19 @@ struct Layout {
     } else if constexpr (F::FAMILY == Family::table) {
       // Three bits are a byte permute's selector. The top bits of an octet's first four are the top bits of its bytes.
       return bit < 3 ? 4 * code + bit : code / 8 * 32 + code % 4 * 8 + (code % 8 < 4 ? 7 : 3);
+    } else if constexpr (SPLIT_CODES) {
+      // Eight low bits, and a ninth that a shift by the number of its pair of codes makes the top bit of a byte.
+      return CODES_AT + (bit < 8 ? 8 * code + bit : 8 * CODES + code % 2 * 8 + 7 - code / 2);
     } else {
       return CODES_AT + code * F::CODE_BITS + bit;
     }
   }
 
   // The signs of four octets share a word, one in each nibble. This is the weight that nibble n is for.
-  static BL_INLINE constexpr int signed_weight(int n) { return F::SPAN == OCTET ? n : n % 2 * 4 + n / 2; }
+  // The top bits of nibbles are read as the top bits of bytes, so there the two quads take turns.
+  static BL_INLINE constexpr int signed_weight(int octet, int n) {
+    return F::SPAN == 4 && octet % 4 == 3 ? n % 2 * 4 + n / 2 : n;
+  }
   static BL_INLINE constexpr int sign_bit(int octet, int n) { return (octet / 4 * F::SIGN_BITS + n) * 4 + octet % 4; }
 };
 

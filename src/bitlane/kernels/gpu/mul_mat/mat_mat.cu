@@ -1,155 +1,175 @@
-// A batch of up to 64 tokens times packed weights, on int8 tensor cores. Each weight is decoded once, in registers.
+// A batch of up to 64 tokens times packed weights, on f16 tensor cores. Each weight is decoded once, in registers.
 //
-// A warp owns 32 rows and all the tokens of batch blockIdx.y. `splits` warps share those rows, take their tiles in
-// turn, and add up through shared memory at the end.
-#include "gpu/mul_mat/int8.h"
+// A warp owns 32 rows and all the tokens of batch blockIdx.y, which the block stages in shared memory a step ahead.
+// Where that is too few blocks, gridDim.z of them split k, and the last to finish adds their sums in a fixed order.
+#include "gpu/layers/arrivals.h"
+#include "gpu/mul_mat/operands.h"
+#include "gpu/mul_mat/strip.h"
 
 namespace bitlane {
 
-constexpr int BANDS = 4, WARP_ROWS = BANDS * TILE_ROWS;
+constexpr int WARPS = 4, BANDS = 4, BLOCK_ROWS = WARPS * BANDS * TILE_ROWS, MMA_TOKENS = 8;
 
-// What quantize_tokens wrote.
+using Halves = Pack<u32, 4>;  // an octet in f16
+
+// What `activate` wrote, with rows of whole steps, and how its rows are dealt into batches.
 struct Batches {
-  const TokenTile* tiles;
-  const float* squares;
-  const i32* pairs;
-  i64 slots, runs;  // of squares, in each slot
+  const Halves* x;
+  const float* scales;
+  const i32 *pair_of_slot, *expert_of_batch;  // from sort_pairs; without them, slots are tokens
+  i64 slots;
+
+  BL_INLINE int pair(int slot) const { return pair_of_slot ? pair_of_slot[slot] : slot < slots ? slot : -1; }
 };
 
-// Adds one group of weights times eight tokens. sums[band][token % 2] is for tokens 2 * part and 2 * part + 1.
+// For blocks that split k. The counters start at zero.
+struct Meeting {
+  Floats* sums;
+  int* arrivals;
+};
+
+// Levels shrink and scales grow by this, which keeps the scales of small weights clear of f16's subnormals.
 template <class F>
-BL_INLINE void multiply(float (&sums)[BANDS][2], const Octet (&levels)[BANDS], const float (&scales)[BANDS],
-                        const float (&mins)[BANDS], Octet x, const float (&x_scales)[2]) {
-  // Sums that start at the bits of INTEGER_BIAS end as floats, and one fma both scales them and takes it off.
-  const auto scaled_products = [&](Octet top, Octet bottom) {
-    const int bias = bit_cast<int>(INTEGER_BIAS);
-    int products[4] = {bias, bias, bias, bias};
-    mma_16x8x32(products, {top[0], bottom[0], top[1], bottom[1]}, x.at);
-    Pack<float, 4> scaled;
+constexpr float HEADROOM = 32 << Layout<F>::LEVEL_SHIFT;
+
+template <class F, class Book>
+BL_INLINE Halves decode(const Strip<F>& strip, int octet, int part, const Book& book) {
+  const auto twice = [](float value) { return pack_pair<f16>(value, value); };
+  const int group = octet * Layout<F>::HALVES, half = Strip<F>::half_of(part);
+  const u32 scale = twice(strip.unit() * HEADROOM<F> * strip.scale(group, half));
+  u32 min = 0;
+  if constexpr (Strip<F>::HAS_MIN) min = twice(strip.min_unit() * strip.min(group, half));
+  // Under the exponent of 1024, a byte reads as 1024 plus its value. Signed levels first have 128 added.
+  constexpr u32 ADDED = Strip<F>::HAS_MIN ? 0 : 128;
+  const u32 shrink = twice(1 / HEADROOM<F>), lower = twice(-(1024.0f + ADDED) / HEADROOM<F>);
+  const Octet levels = strip.levels(octet, part, book);
+  Halves weights;
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      scaled[i] = fmaf(bit_cast<float>(products[i]), x_scales[i % 2], -INTEGER_BIAS * x_scales[i % 2]);
-    return scaled;
-  };
-#pragma unroll
-  for (int top = 0; top < BANDS; top += 2) {
-    const Pack<float, 4> products = scaled_products(levels[top], levels[top + 1]);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sums[top + i / 2][i % 2] += scales[top + i / 2] * products[i];
+  for (int i = 0; i < 4; ++i) {
+    const u32 raised = permute_bytes(levels[i / 2] ^ ADDED * LOW_BITS, 0x64, i % 2 ? 0x4342 : 0x4140);
+    weights[i] = fma_pairs(fma_pairs(raised, shrink, lower), scale, min);
   }
-  if constexpr (Strip<F>::HAS_MIN) {
-    const Pack<float, 4> x_sums = scaled_products({LOW_BITS, LOW_BITS}, {LOW_BITS, LOW_BITS});
-#pragma unroll
-    for (int i = 0; i < 2 * BANDS; ++i) sums[i / 2][i % 2] += mins[i / 2] * x_sums[i % 2];
-  }
+  return weights;
 }
 
-// Adds a tile's width. Token tile t is x[t * steps].
-template <class F, int TOKEN_TILES, class Book>
-BL_INLINE void multiply_step(float (&sums)[TOKEN_TILES][BANDS][2], const Strip<F> (&strips)[BANDS], const TokenTile* x,
-                             int steps, int x_lane, const Book& book) {
-  const int part = lane_index() % PARTS;
+template <class F, int TOKENS>
+struct Staged {
+  union {
+    Halves x[2][TOKENS][OCTETS * PARTS];  // an odd token's groups trade places in pairs, to fall in other banks
+    Floats sums[TOKENS][BLOCK_ROWS / 8 + 1];
+  };
+  u8 tiles[WARPS][BANDS][Layout<F>::BYTES];
+  int pairs[TOKENS], x_rows[TOKENS];
+};
+
+template <class F, int TOKENS, class Book>
+BL_INLINE void multiply(float (&sums)[TOKENS / MMA_TOKENS][BANDS / 2][4], const Strip<F> (&strips)[BANDS],
+                        const Halves (&x)[TOKENS][OCTETS * PARTS], const Book& book) {
+  const int token = lane_index() / PARTS, part = lane_index() % PARTS;
 #pragma unroll
-  for (int pair = 0; pair < OCTETS / 2; ++pair) {
-    Pack<Octet, 2> x_levels[TOKEN_TILES];
-    Pack<float, 4> x_scales[TOKEN_TILES];
+  for (int octet = 0; octet < OCTETS; ++octet) {
+    Halves weights[BANDS];
 #pragma unroll
-    for (int t = 0; t < TOKEN_TILES; ++t)
-      x_levels[t] = x[t * steps].levels[pair][x_lane], x_scales[t] = x[t * steps].scales[pair][part];
+    for (int band = 0; band < BANDS; ++band) weights[band] = decode(strips[band], octet, part, book);
 #pragma unroll
-    for (int which = 0; which < 2; ++which) {
-      const int group = 2 * pair + which;
-      Octet levels[BANDS];
+    for (int t = 0; t < TOKENS / MMA_TOKENS; ++t) {
+      const Halves given = x[t * MMA_TOKENS + token][octet / 2 * 2 * PARTS + (octet + token) % 2 * PARTS + part];
+      // Both sides take k in the same order, so it does not matter which.
 #pragma unroll
-      for (int band = 0; band < BANDS; ++band) levels[band] = strips[band].levels(group, part, book);
-#pragma unroll
-      for (int half = 0; half < Layout<F>::HALVES; ++half) {
-        float scales[BANDS], mins[BANDS];
-#pragma unroll
-        for (int band = 0; band < BANDS; ++band) {
-          scales[band] = strips[band].unit() * strips[band].scale(group, half);
-          if constexpr (Strip<F>::HAS_MIN) mins[band] = strips[band].min_unit() * strips[band].min(group, half);
-        }
-#pragma unroll
-        for (int t = 0; t < TOKEN_TILES; ++t) {
-          const Octet of_half = Strip<F>::half_of(part) == half ? x_levels[t][which] : Octet{};
-          multiply<F>(sums[t], levels, scales, mins, of_half, {x_scales[t][2 * which], x_scales[t][2 * which + 1]});
-        }
+      for (int i = 0; i < BANDS; ++i) {
+        const Halves &top = weights[i % 2 * 2], &bottom = weights[i % 2 * 2 + 1];
+        const int k = i / 2 * 2;
+        mma_16x8x16(sums[t][i % 2], {top[k], bottom[k], top[k + 1], bottom[k + 1]}, {given[k], given[k + 1]});
       }
     }
   }
 }
 
-// With routing, its ids are the experts of the batches, and -1 for a batch with no pairs.
-template <class F, int COPIES, int TOKEN_TILES, int MOST_WARPS>
-__global__ void __launch_bounds__(MOST_WARPS* WARP, 1)
-    mat_mat(const __grid_constant__ Products products, const Activation<> activation, const Batches batches,
-            const Routing routing, const StoredCodebook* codebook, int steps, int splits, int ahead) {
-  constexpr int TILE_BYTES = Layout<F>::BYTES, TOKENS = TokenTile::TOKENS;
+template <class F, int TOKENS, int COPIES>
+__global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32 ? 2 : 3)
+    mat_mat(const __grid_constant__ Products products, const Batches batches, const Routing routing,
+            const Meeting meeting, const StoredCodebook* codebook, int steps) {
+  auto& staged = *reinterpret_cast<Staged<F, TOKENS>*>(dynamic_shared<u8>() + Codebook<F, COPIES>::BYTES);
   const Product& product = products.of_this_block();
-  const int warp = warp_index(), lane = lane_index(), row = lane / PARTS, part = lane % PARTS;
-  const int split = warp % splits, teams = blockDim.x / WARP / splits;
-  const int first_row = ((blockIdx.x - product.first_block) * teams + warp / splits) * WARP_ROWS;
+  const int warp = warp_index(), lane = lane_index(), first_row = (blockIdx.x - product.first_block) * BLOCK_ROWS;
+  const int first_step = steps * blockIdx.z / gridDim.z, last_step = steps * (blockIdx.z + 1) / gridDim.z - 1;
 
+  const Codebook<F, COPIES, WARPS * WARP> book(codebook);
   if (routing.ids || !products.constant) wait_for_previous_kernel();
-  const int expert = routing.expert(blockIdx.y);
+  const int expert = routing.ids ? batches.expert_of_batch[blockIdx.y] : 0;
   if (expert < 0) return;
-  const u8* weights = product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride;
-  // Bands past the end repeat the last one.
-  const auto tile = [&](int band, int step) {
-    return weights +
-           lesser<int>(first_row / TILE_ROWS + band, (int(product.rows) - 1) / TILE_ROWS) * product.row_stride +
-           step * TILE_BYTES;
-  };
-  const auto prefetch = [&](int step) {
-    if (step < steps)
-      prefetch_to_l2(reinterpret_cast<const u8*>(u64(tile(lane % BANDS, step)) & ~15ull), TILE_BYTES & ~15);
-  };
-  Strip<F> strips[BANDS];
-  const auto load = [&](int step) {
+  const auto ask_for_tiles = [&](int step) {
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) strips[band].load(tile(band, step), row, part);
+    for (int band = 0; band < BANDS; ++band) {  // those past the end repeat the last
+      const int index = lesser<int>(first_row / TILE_ROWS + warp * BANDS + band, int(product.rows - 1) / TILE_ROWS);
+      const u8* tiles =
+          product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride + index * product.row_stride;
+      copy_tile<F>(staged.tiles[warp][band], tiles + step * Layout<F>::BYTES);
+    }
   };
-  load(split);
-  if (lane < ahead * BANDS) prefetch(split + (1 + lane / BANDS) * splits);
-  const Codebook<F, COPIES> book(codebook);
+  const auto ask_for_x = [&](int step) {
+#pragma unroll
+    for (int token = warp; token < warp + TOKENS; token += WARPS) {
+      const int row = staged.x_rows[token];
+      copy_async(&staged.x[step % 2][token][lane ^ warp % 2 * PARTS],
+                 batches.x + (i64(greater(row, 0)) * steps + step) * WARP + lane, row >= 0);
+    }
+    commit_copies();
+  };
+
+  ask_for_tiles(first_step);
+  if (threadIdx.x < TOKENS) {
+    const int pair = staged.pairs[threadIdx.x] = batches.pair(blockIdx.y * TOKENS + threadIdx.x);
+    staged.x_rows[threadIdx.x] = pair < 0 ? -1 : routing.x_row(pair);
+  }
+  book.share();
   __syncthreads();
   wait_for_previous_kernel();
   release_next_kernel();
+  ask_for_x(first_step);
 
-  const int first_slot = blockIdx.y * TOKEN_TILES * TOKENS;
-  const TokenTile* x = batches.tiles + i64(blockIdx.y) * TOKEN_TILES * steps;
-  const int x_lane = lesser<i64>(lane, batches.slots * PARTS - 1);  // absent tokens cost no traffic
-  float sums[TOKEN_TILES][BANDS][2] = {};
-  for (int step = split;;) {
-    if (lane < BANDS && ahead) prefetch(step + (1 + ahead) * splits);
-    multiply_step(sums, strips, x + step, steps, x_lane, book);
-    if ((step += splits) >= steps) break;
-    load(step);
+  float sums[TOKENS / MMA_TOKENS][BANDS / 2][4] = {};
+#pragma unroll 1
+  for (int step = first_step; step <= last_step; ++step) {
+    wait_for_copies<0>();
+    __syncthreads();
+    Strip<F> strips[BANDS];
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band) strips[band].load(staged.tiles[warp][band], lane / PARTS, lane % PARTS);
+    sync_warp();
+    if (step < last_step) ask_for_tiles(step + 1), ask_for_x(step + 1);
+    multiply(sums, strips, staged.x[step % 2], book);
   }
 
-  // A token tile at a time goes through shared memory, after which a warp owns tokens and a lane owns a row.
-  constexpr int PADDED_ROWS = WARP_ROWS + 4;
-  auto* partial_sums = reinterpret_cast<float (*)[TOKENS][PADDED_ROWS]>(dynamic_shared<u32>() + book.WORDS);
+  // Through shared memory, after which a thread owns runs of eight rows.
+  __syncthreads();
 #pragma unroll
-  for (int t = 0; t < TOKEN_TILES; ++t) {
-    if (t) __syncthreads();
-#pragma unroll
-    for (int i = 0; i < 2 * BANDS; ++i)
-      partial_sums[warp][2 * part + i % 2][i / 2 * TILE_ROWS + row] = sums[t][i / 2][i % 2];
-    __syncthreads();
+  for (int i = 0; i < TOKENS; ++i) {
+    const int t = i / 8, band = i / 2 % BANDS, token = t * MMA_TOKENS + lane % PARTS * 2 + i % 2;
+    staged.sums[token][warp * BANDS + band][lane / PARTS] = sums[t][band / 2][band % 2 * 2 + i % 2];
+  }
+  __syncthreads();
+  constexpr int RUNS = BLOCK_ROWS / 8, ALL = TOKENS * RUNS;
+  const int block = blockIdx.y * gridDim.x + blockIdx.x, splits = gridDim.z;
+  Floats* shares = meeting.sums + i64(block) * splits * ALL;
+  if (splits > 1) {
+    for (int i = threadIdx.x; i < ALL; i += WARPS * WARP)
+      shares[blockIdx.z * ALL + i] = staged.sums[i / RUNS][i % RUNS];
+    if (!is_last_to_arrive(meeting.arrivals + block, splits)) return;
+  }
 #pragma unroll 1
-    for (int token = split; token < TOKENS; token += splits) {
-      const int slot = first_slot + t * TOKENS + token;
-      const int pair = batches.pairs ? batches.pairs[slot] : slot < batches.slots ? slot : -1;
-      if (pair < 0 || first_row + lane >= product.rows) continue;
-      float sum = 0, squares = 0;
-      for (int run = 0; run < batches.runs; ++run) squares += batches.squares[slot * batches.runs + run];
-      for (int other = 0; other < splits; ++other) sum += partial_sums[warp - split + other][token][lane];
-      sum *= routing.knows(expert) ? activation.row_factor(squares) : not_a_number();
-      product.out.set(pair, first_row + lane,
-                      sum + (products.residual ? products.residual.get(pair, first_row + lane) : 0));
+  for (int i = threadIdx.x; i < ALL; i += WARPS * WARP) {
+    const int pair = staged.pairs[i / RUNS], row = first_row + i % RUNS * 8;
+    if (pair < 0) continue;
+    const float scale = routing.knows(expert) ? batches.scales[staged.x_rows[i / RUNS]] : not_a_number();
+    Floats out = products.residual ? products.residual.get_eight(pair, row, product.rows) : Floats{};
+#pragma unroll 8
+    for (int split = 0; split < splits; ++split) {
+      const Floats share = splits > 1 ? shares[split * ALL + i] : staged.sums[i / RUNS][i % RUNS];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) out[j] += scale * share[j];
     }
+    product.out.set_eight(pair, row, product.rows, out);
   }
 }
 

@@ -78,15 +78,17 @@ struct Rows {
   }
 };
 
-// The same with a known type, and rows that are 16-byte aligned and whole runs of eight.
+// The same with a known type, and rows that are 16-byte aligned and whole runs of eight. Past the end, the last run
+// repeats, which does no harm where the weights are padded with zeros.
 template <class T>
 struct AlignedRows : Rows {
-  static BL_INLINE Floats eight(const T* from, int count) {
-    return to_floats(count > 0 ? *reinterpret_cast<const Pack<T, 8>*>(from) : Pack<T, 8>{});
+  static BL_INLINE Floats eight(const T* row, int column, int width) {
+    const Pack<T, 8> values = *reinterpret_cast<const Pack<T, 8>*>(row + u32(lesser(column, width - 8)));
+    return to_floats(values);
   }
 
   BL_INLINE Floats get_eight(int row, int column, int width) const {
-    return eight(reinterpret_cast<const T*>(bytes + row * stride) + column, width - column);
+    return eight(reinterpret_cast<const T*>(bytes + row * stride), column, width);
   }
 };
 
@@ -107,31 +109,44 @@ struct Activation {
     for (int i = threadIdx.x * LINE; norm && i < int(head ? head : k); i += blockDim.x * LINE) prefetch_to_l2(norm + i);
   }
 
-  // Eight values from `first`, lacking row_factor, and zeros past k. The lanes of a warp ask for 256 in a row.
-  BL_INLINE Floats eight(int row, int first, float& squares) const {
-    Floats values = x.get_eight(row, first, k), gates, weights;
-    if (gate) gates = gate.get_eight(row, first, k);
+  BL_INLINE int norm_column(int column) const { return head ? column & (int(head) - 1) : column; }
+
+  struct Loaded {
+    Floats x, gate, norm;
+  };
+
+  BL_INLINE Loaded load(int row, int first) const {
+    Loaded loaded;
+    loaded.x = x.get_eight(row, first, k);
+    if (gate) loaded.gate = gate.get_eight(row, first, k);
+    if (norm && is_same<Matrix, Rows>) loaded.norm = load_eight(norm + norm_column(first), int(k) - first);
+    if (norm && !is_same<Matrix, Rows>) loaded.norm = AlignedRows<f32>::eight(norm, norm_column(first), k);
+    return loaded;
+  }
+
+  // Eight values from `first`, lacking row_factor. The lanes of a warp ask for 256 in a row.
+  BL_INLINE Floats eight(const Loaded& loaded, int first, float& squares) const {
+    Floats values = loaded.x;
     if (norm) {
-      const float* from = norm + (head ? first & (int(head) - 1) : first);
-      weights =
-          is_same<Matrix, Rows> ? load_eight(from, int(k) - first) : AlignedRows<f32>::eight(from, int(k) - first);
       float mine = 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) mine += values[i] * values[i], values[i] *= weights[i];
-      squares += mine;
+      for (int i = 0; i < 8; ++i) mine += values[i] * values[i], values[i] *= loaded.norm[i];
+      if (first < int(k)) squares += mine;
       if (head) {
         for (int lanes = 1; lanes < int(head) / 8; lanes *= 2) mine += shuffle_xor(mine, lanes);
-        const float factor = first < k ? fast_rsqrt(mine * fast_reciprocal(int(head)) + eps) : 0;
+        const float factor = first < int(k) ? fast_rsqrt(mine * fast_reciprocal(int(head)) + eps) : 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] *= factor;
       }
     }
     if (gate) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] *= silu(gates[i]);
+      for (int i = 0; i < 8; ++i) values[i] *= silu(loaded.gate[i]);
     }
     return values;
   }
+
+  BL_INLINE Floats eight(int row, int first, float& squares) const { return eight(load(row, first), first, squares); }
 
   // The product is linear, so a whole row's norm can wait until its end.
   BL_INLINE float row_factor(float squares) const {
@@ -168,7 +183,7 @@ struct Routing {
   i64 experts, pairs_per_x;
 
   BL_INLINE int x_row(int pair) const { return ids ? pair / int(pairs_per_x) : pair; }
-  BL_INLINE int expert(int index) const { return ids ? ids[index] : 0; }
+  BL_INLINE int expert(int pair) const { return ids ? ids[pair] : 0; }
   BL_INLINE bool knows(int expert) const { return u32(expert) < u32(experts); }
 };
 

@@ -36,7 +36,7 @@ BL_INLINE void move_signs(const Mover& record, u8* block, Bits field, int octet)
   u32 restored = 0, previous = 0;
 #pragma unroll 1
   for (int n = 0; n < F::SIGN_BITS; ++n) {
-    const int weight = Layout<F>::signed_weight(n);
+    const int weight = Layout<F>::signed_weight(octet, n);
     u32 stored = record.packing ? (signs >> weight & 1) ^ previous : 0;
     record.move_bit(stored, 0, Layout<F>::sign_bit(octet, n));
     restored |= (stored ^ previous) << weight;
@@ -50,6 +50,7 @@ template <class F>
 BL_INLINE void move_octet(const Mover& record, u8* block, int first, int octet) {
   using L = Layout<F>;
   u32 flipped = 0;
+  if constexpr (L::SPLIT_CODES) flipped = 256;  // the ninth bit is read as a sign
   if constexpr (L::CENTRED) flipped = F::SIGNED_CODE ? 0 : F::ZERO;
   constexpr int CODES = OCTET / F::SPAN;
 #pragma unroll 1
@@ -67,7 +68,7 @@ BL_INLINE void move_header(const Mover& header, u8* block, int index) {
   using L = Layout<F>;
 #pragma unroll 1
   for (int group = 0; group < F::WEIGHTS / F::GROUP; ++group) {
-    const int slot = group % L::HALVES * OCTETS + index * F::WEIGHTS / GROUP_WIDTH + group / L::HALVES;
+    const int slot = index * F::WEIGHTS / F::GROUP + group;
     if constexpr (F::SCALE_BITS > 0)
       header.move(block, F::scale(group), F::SCALE_BITS, L::SCALES_AT + slot * F::SCALE_BITS);
     if constexpr (F::MIN_BITS > 0) header.move(block, F::min(group), F::MIN_BITS, L::MINS_AT + slot * F::MIN_BITS);

@@ -13,81 +13,103 @@ BL_INLINE u32 shift_left(u32 word, int count) { return count >= 0 ? word << coun
 
 template <int BYTES, int OWNERS>
 struct Record {
-  // An odd last byte has a register to itself: merging it as it loads would wait for the load.
-  u32 words[(BYTES + 2) / 4 + 1], last_byte;
+  static constexpr int WORDS = (BYTES + 3) / 4;
+  u32 words[WORDS];
 
-  // The planes start AT bytes into the tile.
-  template <int AT, int FIRST = 0>
-  BL_INLINE void load(const u8* tile, u32 owner) {
+  template <int FIRST = 0>
+  BL_INLINE void load(const u8* planes, u32 owner) {
     if constexpr (FIRST < BYTES) {
       constexpr int SIZE = plane_bytes(BYTES, FIRST);
-      const auto mine = [&]<class T>(T) {
-        return load_streaming(element(reinterpret_cast<const T*>(tile), owner) + (AT + FIRST * OWNERS) / SIZE);
-      };
-      if constexpr (SIZE == 1) last_byte = mine(u8{});
-      if constexpr (SIZE == 2) words[FIRST / 4] = mine(u16{});
+      const u8* mine = planes + owner * SIZE + FIRST * OWNERS;
+      if constexpr (SIZE == 1) words[FIRST / 4] = (FIRST % 4 ? words[FIRST / 4] : 0) + (*mine << FIRST % 4 * 8);
+      if constexpr (SIZE == 2) words[FIRST / 4] = *reinterpret_cast<const u16*>(mine);
       if constexpr (SIZE >= 4) {
-        const auto plane = mine(Pack<u32, SIZE / 4>{});
+        const auto plane = *reinterpret_cast<const Pack<u32, SIZE / 4>*>(mine);
 #pragma unroll
         for (int i = 0; i < SIZE / 4; ++i) words[FIRST / 4 + i] = plane[i];
       }
-      load<AT, FIRST + SIZE>(tile, owner);
+      load<FIRST + SIZE>(planes, owner);
     }
   }
 
-  BL_INLINE u32 word(int i) const {
-    if (i < BYTES / 4 || BYTES % 2 == 0) return words[i];
-    return BYTES % 4 == 1 ? last_byte : words[i] | last_byte << 16;
+  // Without its first `count` fields, which are at most three and may differ between lanes.
+  BL_INLINE Record skipping(int count, int width) const {
+    const auto word = [&](int i) { return i < WORDS ? words[i] : 0; };
+    Record rest;
+#pragma unroll
+    for (int i = 0; i < WORDS; ++i) {
+      const bool far = width == 16 && count >= 2;
+      rest.words[i] = funnel_shift(far ? word(i + 1) : word(i), far ? word(i + 2) : word(i + 1), count * width % 32);
+    }
+    return rest;
   }
 
   // Bits from `first` on, moved to bit `to`. Only `width` of them are sure, and those around them are not cleared.
   BL_INLINE u32 window(int first, int width, int to = 0) const {
     const int index = first / 32, shift = first % 32;
-    if (shift + width <= 32) return shift_left(word(index), to - shift);
-    return funnel_shift(word(index), word(index + 1), shift - to);
+    if (shift + width <= 32) return shift_left(words[index], to - shift);
+    return funnel_shift(words[index], words[index + 1], shift - to);
   }
 
   BL_INLINE u32 field(int first, int width) const { return window(first, width) & ((1u << width) - 1); }
 };
 
-// As the plan lays a codebook out: 16 bytes of levels that byte permutes pick from, then a word for each code.
+// A warp starts copying a tile to shared memory.
+template <class F>
+BL_INLINE void copy_tile(u8* shared, const u8* global, bool wanted = true) {
+  constexpr int BYTES = Layout<F>::BYTES, AT_ONCE = 16 * WARP;
+  const u32 mine = 16 * lane_index();
+#pragma unroll
+  for (int at = 0; at < BYTES; at += AT_ONCE)
+    copy_async_if(wanted & (mine < BYTES - at), shared + mine + at, global + mine + at);
+}
+
+// As the plan lays a codebook out: 16 bytes of levels or masks that byte permutes pick from, then a word for each code.
 // That word is four magnitudes, or eight nibbles that pick levels.
 struct StoredCodebook {
-  Pack<u32, 4> levels;
+  // The same for every lane. If the compiler could tell, it would hold them as uniforms, and copy them at every use.
+  Pack<u32, 4> levels[WARP];
   u32 entries[1];
 };
 
 // With 32 copies of each entry, every lane reads a shared memory bank of its own.
-template <class F, int COPIES>
+// A single copy is read where it lies, and more are at the start of dynamic shared memory.
+template <class F, int COPIES, int THREADS = WARP>
 struct Codebook {
-  static constexpr int ENTRIES = F::SPAN > 1 ? 1 << F::CODE_BITS : 0, WORDS = ENTRIES * COPIES;
+  static constexpr int ENTRIES = F::SPAN > 1 ? 1 << F::CODE_BITS : 0, BYTES = COPIES > 1 ? 4 * ENTRIES * COPIES : 0;
   static constexpr int ENTRY_SHIFT = COPIES == 32 ? 7 : COPIES == 16 ? 6 : COPIES == 8 ? 5 : COPIES == 4 ? 4 : 2;
+  static constexpr int ROUNDS = COPIES > 1 ? (ENTRIES + THREADS - 1) / THREADS : 0;
   Pack<u32, 4> levels;
   const u32* entries;
+  u32 mine[ROUNDS + 1];
 
-  // One copy is read where it lies. More go to the start of dynamic shared memory, and need a barrier before use.
+  // Only starts the loads, so that they can go ahead of the weights'.
   BL_INLINE Codebook(const StoredCodebook* stored) : entries(COPIES > 1 ? dynamic_shared<u32>() : stored->entries) {
-    if constexpr (F::FAMILY == Family::table || F::SPAN == OCTET) levels = stored->levels;
-    if constexpr (COPIES > 1) {
-      constexpr u32 PACKS = COPIES / 4;
-      for (u32 code = threadIdx.x; code < ENTRIES; code += blockDim.x) {
-        const u32 entry = stored->entries[code];
-        const Pack<u32, 4> copies = {entry, entry, entry, entry};
+    if constexpr (F::FAMILY == Family::table || F::SPAN > 1) levels = stored->levels[lane_index()];
 #pragma unroll
-        for (u32 i = 0; i < PACKS; ++i)  // neighbours start at different banks
-          dynamic_shared<Pack<u32, 4> >()[code * PACKS + (i + code * PACKS / 8) % PACKS] = copies;
-      }
+    for (int i = 0; i < ROUNDS; ++i) mine[i] = stored->entries[lesser<u32>(i * THREADS + threadIdx.x, ENTRIES - 1)];
+  }
+
+  // A barrier must follow.
+  BL_INLINE void share() const {
+    constexpr u32 PACKS = (COPIES + 3) / 4;
+#pragma unroll
+    for (u32 round = 0, code = threadIdx.x; round < ROUNDS && code < ENTRIES; ++round, code += THREADS) {
+#pragma unroll
+      for (u32 i = 0; i < PACKS; ++i)  // neighbours start at different banks
+        dynamic_shared<Pack<u32, 4> >()[code * PACKS + (i + code * PACKS / 8) % PACKS] = {mine[round], mine[round],
+                                                                                          mine[round], mine[round]};
     }
   }
 
-  // The code starts at bit ENTRY_SHIFT of `window`.
-  BL_INLINE u32 entry(u32 window) const {
-    const u32 offset = mask_and_merge(window, (ENTRIES - 1) << ENTRY_SHIFT, threadIdx.x % COPIES * 4);
+  // The lane's copy of entry n is at own_offset() + (n << ENTRY_SHIFT).
+  static BL_INLINE u32 own_offset() { return threadIdx.x % COPIES * 4; }
+  BL_INLINE u32 entry(u32 offset) const {
     return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(entries) + offset);
   }
 };
 
-// A weight is unit() * scale(octet, half) * its level + min_unit() * min(octet, half).
+// A weight is unit() * scale(group) * its level + min_unit() * min(group), where a group is F::GROUP weights.
 // Scales and mins are integers where a block fills the tile's row, and floats where blocks are small.
 template <class F>
 struct Strip {
@@ -97,29 +119,33 @@ struct Strip {
   Record<L::HEADER_BYTES, TILE_ROWS> header;
 
   BL_INLINE void load(const u8* tile, int row, int part) {
-    record.template load<0>(tile, row * PARTS + part);
-    header.template load<WARP * L::RECORD_BYTES>(tile, row);
+    record.load(tile, row * PARTS + part);
+    header.load(tile + WARP * L::RECORD_BYTES, row);
   }
 
+  // A part's octet n lies in group n * HALVES + half_of(part).
   static BL_INLINE int half_of(int part) { return L::HALVES == 2 ? part / 2 : 0; }
 
-  BL_INLINE float unit() const { return (ONE_BLOCK ? d(0) : 1) * (1.0f / (1 << L::LEVEL_SHIFT)); }
-  BL_INLINE float min_unit() const { return ONE_BLOCK ? offset(0) : 1; }
+  BL_INLINE float unit() const { return (ONE_BLOCK ? d(0, 0) : 1) * (1.0f / (1 << L::LEVEL_SHIFT)); }
+  BL_INLINE float min_unit() const { return ONE_BLOCK ? offset(0, 0) : 1; }
 
-  BL_INLINE auto scale(int octet, int half) const {
+  // Of group `group + next`. The first is a constant, and the second is at most 3 and may differ between lanes.
+  BL_INLINE auto scale(int group, int next) const {
     int scale = 1;
-    if constexpr (F::SCALE_BITS > 0) scale = F::scale_value(of_group(L::SCALES_AT, F::SCALE_BITS, octet, half));
+    if constexpr (F::SCALE_BITS > 0) {
+      scale = F::scale_value(item(L::SCALES_AT, F::SCALE_BITS, group, next));
+    }
     if constexpr (ONE_BLOCK)
       return scale;
     else
-      return d(octet * GROUP_WIDTH / F::WEIGHTS) * scale;
+      return d(group, next) * scale;
   }
 
-  BL_INLINE auto min(int octet, int half) const {
+  BL_INLINE auto min(int group, int next) const {
     if constexpr (ONE_BLOCK)
-      return int(of_group(L::MINS_AT, F::MIN_BITS, octet, half));
+      return int(item(L::MINS_AT, F::MIN_BITS, group, next));
     else
-      return offset(octet);
+      return offset(group, next);
   }
 
   template <class Book>
@@ -127,13 +153,15 @@ struct Strip {
     if constexpr (F::FAMILY == Family::linear) return {linear(2 * octet), linear(2 * octet + 1)};
     if constexpr (F::FAMILY == Family::trits) return {trits(2 * octet, part), trits(2 * octet + 1, part)};
     if constexpr (F::FAMILY == Family::table) {
-      const u32 codes = record.word(octet), selectors = codes & 0x77777777;
+      const u32 codes = record.words[octet], selectors = codes & 0x77777777;
       return {table(book.levels, selectors, codes), table(book.levels, selectors >> 16, codes << 4)};
     }
     if constexpr (F::SPAN == 4) {
       const u32 signs = this->signs(octet / 4);
-      return {with_signs(entry(2 * octet, book), signs << (7 - octet % 4)),
-              with_signs(entry(2 * octet + 1, book), signs << (3 - octet % 4))};
+      const auto quad = [&](int which) {
+        return with_signs(entry(2 * octet + which, book), negative(signs, octet % 4, which, book.levels));
+      };
+      return {quad(0), quad(1)};
     }
     if constexpr (F::SPAN == OCTET) {
       // The first four levels are positive, or shifted up. A sign moves its nibble's choice to the second four.
@@ -142,34 +170,31 @@ struct Strip {
         selectors = mask_and_merge(shift_left(signs(octet / 4), 2 - octet % 4), 0x44444444, selectors);
       else if (L::OWN_SIGNS ? record.field(octet, 1) : header.field(L::SIGNS_AT + octet, 1))
         first = book.levels[1];
-      return {permute_bytes(first, book.levels[1], selectors), permute_bytes(first, book.levels[1], selectors >> 16)};
+      return {permute_bytes(first, book.levels[1], selectors),
+              permute_bytes(first, book.levels[1], add_item<u16>(0, selectors, 1, 1))};
     }
   }
 
  private:
-  BL_INLINE float d(int block) const {
-    return F::d_value(F::D_BITS ? header.field(L::D_AT + block * F::D_BITS, F::D_BITS) : 0);
+  BL_INLINE u32 item(int at, int width, int index, int next) const {
+    return header.skipping(next, width).field(at + index * width, width);
   }
 
-  BL_INLINE float offset(int block) const {
-    return F::OFFSET_SIGN * to_float(f16{u16(header.field(L::OFFSETS_AT + 16 * block, 16))});
+  BL_INLINE float d(int block, int next) const {
+    return F::d_value(F::D_BITS ? item(L::D_AT, F::D_BITS, block, next) : 0);
   }
 
-  // `half` may differ between lanes, so four fields are chosen at once.
-  BL_INLINE u32 of_group(int at, int width, int octet, int half) const {
-    if constexpr (L::HALVES == 1) return header.field(at + octet * width, width);
-    const int first = at + octet / 4 * 4 * width;
-    const u32 four = half ? header.window(first + OCTETS * width, 4 * width) : header.window(first, 4 * width);
-    return four >> octet % 4 * width & ((1u << width) - 1);
+  BL_INLINE float offset(int block, int next) const {
+    return F::OFFSET_SIGN * to_float(f16{u16(item(L::OFFSETS_AT, 16, block, next))});
   }
 
   BL_INLINE u32 linear(int quad) const {
     const auto slice = [&](int bit, int width, u32 rest) {
       const int from = L::code_bit(4 * quad, bit), to = bit + L::LEVEL_SHIFT;
-      return mask_and_merge(shift_left(record.word(from / 32), to - from % 32), LOW_BITS * ((1 << width) - 1) << to,
+      return mask_and_merge(shift_left(record.words[from / 32], to - from % 32), LOW_BITS * ((1 << width) - 1) << to,
                             rest);
     };
-    u32 codes = L::LOW_SLICE == 8 ? record.word(quad) : slice(0, L::LOW_SLICE, 0);
+    u32 codes = L::LOW_SLICE == 8 ? record.words[quad] : slice(0, L::LOW_SLICE, 0);
     if constexpr (F::CODE_BITS > L::LOW_SLICE) codes = slice(L::LOW_SLICE, F::CODE_BITS - L::LOW_SLICE, codes);
     return F::ZERO && !L::CENTRED ? vsub4(codes, F::ZERO * LOW_BITS) : codes;
   }
@@ -179,13 +204,13 @@ struct Strip {
     constexpr int OWN_QUADS = 10;
     constexpr u32 EVEN = 0x00FF00FF, DIGITS = 0x03000300;
     constexpr u64 POWERS_OF_3 = 0x51'1B'09'03'01;
-    u32 bytes = record.word(quad % 2);
+    u32 bytes = record.words[quad % 2];
     int place = quad / 2;
     if (quad >= OWN_QUADS) {
       const Trit trit = F::trit(quad / 2 * GROUP_WIDTH + part * OCTET + quad % 2 * 4);
       place = trit.place;
 #pragma unroll
-      for (int i = 0; i < L::SHARED_CODES / 4; ++i) bytes = trit.code == GROUP_WIDTH + 4 * i ? header.word(i) : bytes;
+      for (int i = 0; i < L::SHARED_CODES / 4; ++i) bytes = trit.code == GROUP_WIDTH + 4 * i ? header.words[i] : bytes;
     }
     const u32 power = u8(POWERS_OF_3 >> 8 * place);
     const auto digits = [=](u32 pair) { return ((pair & EVEN) * power & EVEN) * 3 & DIGITS; };
@@ -200,18 +225,36 @@ struct Strip {
 
   template <class Book>
   BL_INLINE u32 entry(int code, const Book& book) const {
-    return book.entry(record.window(L::code_bit(code, 0), F::CODE_BITS, Book::ENTRY_SHIFT));
+    constexpr u32 STRIDE = 1 << Book::ENTRY_SHIFT;
+    const int first = L::code_bit(code, 0), byte = first % 32 / 8;
+    if constexpr (F::CODE_BITS == 8) {
+      return book.entry(add_item<u8>(book.own_offset(), record.words[first / 32], byte, STRIDE));
+    } else if constexpr (L::SPLIT_CODES) {
+      const u32 pair =
+          widen_bytes(record.words[first / 32], byte / 2 * 2, record.words[L::code_bit(0, 8) / 32] << code / 2);
+      return book.entry(add_item<i16>(book.own_offset() + 256 * STRIDE, pair, code % 2, STRIDE));
+    } else {
+      const u32 window = record.window(first, F::CODE_BITS, Book::ENTRY_SHIFT);
+      return book.entry(mask_and_merge(window, (Book::ENTRIES - 1) * STRIDE, book.own_offset()));
+    }
   }
 
   // All 32 signs of four octets.
   BL_INLINE u32 signs(int four) const {
-    if constexpr (F::SIGN_BITS == 8) return record.word(four);
+    if constexpr (F::SIGN_BITS == 8) return record.words[four];
     const u32 running_parity = record.field(28 * four, 28);
     return running_parity ^ running_parity << 4;
   }
 
-  static BL_INLINE u32 with_signs(u32 magnitudes, u32 top_bits) {
-    const u32 negative = spread_top_bits(top_bits);
+  // 0xFF for each negative weight of a quad. Three bits of a nibble need no shift: they pick from eight masks that
+  // depend on the wanted bit alone. NVIDIA's reading of the fourth bit, to spread a byte's sign, leaves a mask as it
+  // is.
+  static BL_INLINE u32 negative(u32 signs, int bit, int quad, const Pack<u32, 4>& masks) {
+    if (bit == 3) return spread_top_bits(signs << (4 - 4 * quad));
+    return permute_bytes(bit == 2 ? 0 : masks[bit], bit == 2 ? ~0u : masks[bit], signs >> 16 * quad);
+  }
+
+  static BL_INLINE u32 with_signs(u32 magnitudes, u32 negative) {
     // All of IQ3_S's magnitudes are odd, and negating an odd number flips every bit but the lowest.
     return is_same<F, IQ3_S> ? magnitudes ^ (negative & ~LOW_BITS) : negate_bytes(magnitudes, negative);
   }

@@ -1,0 +1,86 @@
+// How mat_vec streams weights.
+//
+// A block owns a run of bands, each eight whole rows. Their tiles are one run of memory, of which every warp has an
+// equal share. A warp copies its tiles through a ring in shared memory, which it fills while the previous kernel still
+// runs. It leaves partial sums for each band that it meets, and the block adds those up in a fixed order.
+#pragma once
+
+#include "gpu/mul_mat/operands.h"
+#include "gpu/mul_mat/strip.h"
+
+namespace bitlane {
+
+// For a dividend under 2^20. It takes four instructions where integer division takes twenty.
+BL_INLINE int quotient(int dividend, int divisor) { return (dividend + 0.5f) * fast_reciprocal(divisor); }
+
+template <class F, int WARPS, int DEPTH>
+struct Stream {
+  static constexpr int TILE_BYTES = Layout<F>::BYTES, PLACE_BYTES = WARPS * TILE_BYTES, BYTES = DEPTH * PLACE_BYTES;
+  const int steps, warp = warp_index();
+  int first_row, rows;  // of the block
+  int share, left;      // tiles: of any warp, and those that this one has yet to use
+  const u8* next;       // the tile to ask for
+  u8* ring;
+
+  // `rings` is BYTES of shared memory.
+  BL_INLINE Stream(const Product& product, int expert, int steps, u8* rings)
+      : steps(steps), ring(rings + warp * TILE_BYTES) {
+    const u32 bands = ceil_div<u32>(product.rows, TILE_ROWS), blocks = product.blocks,
+              block = blockIdx.x - product.first_block;
+    const int each = bands / blocks, more = bands - each * blocks;
+    const int first_band = each * block + lesser<int>(block, more), my_bands = each + (block < more);
+    first_row = first_band * TILE_ROWS, rows = lesser<int>(my_bands * TILE_ROWS, product.rows - first_row);
+    share = ceil_div<u32>(my_bands * steps, WARPS), left = lesser(share, my_bands * steps - warp * share);
+    next =
+        product.weights + expert * product.expert_stride + first_band * product.row_stride + warp * share * TILE_BYTES;
+#pragma unroll
+    for (int place = 0; place < DEPTH; ++place) ask(place, place < left);
+    next += DEPTH * TILE_BYTES;
+  }
+
+  // Calls use(strip, step) for each tile, and flush(slot) after the last of each band.
+  // Band b of warp w has slot b + w, which no other pair of them has.
+  template <class Use, class Flush>
+  BL_INLINE void run(int row, int part, Use use, Flush flush) {
+    const int first_band = shuffle(quotient(warp * share, steps), 0);
+    int step = warp * share - first_band * steps, slot = first_band + warp, last = lesser(steps, step + left);
+    if (left <= 0) return;
+#pragma unroll 1
+    for (;; next += DEPTH * TILE_BYTES) {
+#pragma unroll
+      for (int place = 0; place < DEPTH; ++place) {
+        wait_for_copies<DEPTH - 1>();
+        sync_warp();
+        Strip<F> strip;
+        strip.load(ring + place * PLACE_BYTES, row, part);
+        sync_warp();
+        ask(place, --left >= DEPTH);
+        use(strip, step);
+        if (++step < last) continue;
+        flush(slot++);
+        if (!left) return;
+        step = 0, last = lesser(steps, left);
+      }
+    }
+  }
+
+  // The sum over warps for a row of the block. `sums` is [slot][row of the band].
+  BL_INLINE float total(const float* sums, int row) const {
+    const int first_tile = row / TILE_ROWS * steps, last_warp = quotient(first_tile + steps - 1, share);
+    float sum = 0;
+#pragma unroll 1
+    for (int first = quotient(first_tile, share); first <= last_warp; first += 4) {
+#pragma unroll
+      for (int w = first; w < first + 4; ++w) sum += w <= last_warp ? sums[w * TILE_ROWS + row] : 0;
+    }
+    return sum;
+  }
+
+ private:
+  BL_INLINE void ask(int place, bool exists) {
+    copy_tile<F>(ring + place * PLACE_BYTES, next + place * TILE_BYTES, exists);
+    commit_copies();
+  }
+};
+
+}  // namespace bitlane

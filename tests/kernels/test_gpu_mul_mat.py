@@ -1,0 +1,165 @@
+"""What the op cases leave out: the choice of regime, the plans of other GPUs, chunks and panels, and NVRTC."""
+
+import numpy as np
+import pytest
+
+from bitlane import ops
+from bitlane.backends.gpu.device import SHARED_PER_BLOCK, Launch, instance, named_target
+from bitlane.backends.gpu.mul_mat import blas, tiles
+from bitlane.backends.gpu.nvrtc import Nvrtc
+from bitlane.backends.gpu.sim import GpuSim
+from bitlane.backends.native import KERNEL_SOURCES
+from bitlane.engine import buckets
+from bitlane.graph import Placer, Plan
+from bitlane.harness.case import Case, Inputs, random_weights
+from bitlane.harness.cases import weights as cases
+from bitlane.harness.check import check, link
+from bitlane.quants import FORMATS, Packed, weight_type
+from bitlane.tensor import BF16, F16, Buffer, Role, Tensor
+
+H100_MULTIPROCESSORS = 132
+BUT_BLAS = ("mat_vec", "mat_mat", "dense_mat_vec")
+
+
+def simulated(arch):
+    """With as many multiprocessors as a real card, so that plans split as they do there."""
+    return GpuSim("gpu-sim", named_target(f"sm_{arch}", H100_MULTIPROCESSORS))
+
+
+def planned(device, kind, rows, k, tokens, experts=0):
+    """The plan for weights that have no memory."""
+    buffer, shape = Buffer(0, Role.WEIGHT, device.name), (experts, rows, k)[not experts :]
+    weight = Packed(buffer, FORMATS[kind], shape) if kind in FORMATS else Tensor.dense(buffer, shape, weight_type(kind))
+    with ops.trace() as nodes:
+        if experts:
+            ops.mul_mat_indexed(weight, Tensor.empty((tokens, k)), Tensor.empty((tokens, 8), np.dtype(np.int32)))
+        else:
+            ops.mul_mat(weight, Tensor.empty((tokens, k)))
+    return Plan(nodes, Placer([device]))
+
+
+def launches(plan):
+    return [step for steps in plan.steps.values() for step in steps if isinstance(step, Launch)]
+
+
+def passes(case, device, disabled=()):
+    outcome = check(case, device, disabled)
+    assert outcome.status == "OK", outcome
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "experts", "kernel"),
+    [
+        ("IQ3_S", 1, 0, "mat_vec"),
+        ("IQ3_S", 8, 0, "mat_vec"),
+        ("IQ3_S", 9, 0, "mat_mat"),
+        ("IQ3_S", 512, 0, "blas"),
+        ("Q4_K", 1, 256, "mat_vec"),
+        ("Q4_K", 2040, 256, "mat_mat"),
+        ("F16", 1, 0, "dense_mat_vec"),
+        ("F16", 8, 0, "blas"),
+    ],
+)
+def test_the_count_of_tokens_picks_the_regime(kind, tokens, experts, kernel):
+    (placed,) = planned(simulated(90), kind, 4096, 14336, tokens, experts).placed
+    assert placed.kernel.name == kernel
+
+
+@pytest.mark.parametrize("arch", SHARED_PER_BLOCK)
+def test_plans_fit_shared_memory(arch):
+    device = simulated(arch)
+    for kind in FORMATS:
+        for shape in ((248_320, 5120, 1), (5120, 17408, 1), (5120, 17408, 8), (512, 2048, 64), (512, 2048, 2048, 256)):
+            assert max(step.shared for step in launches(planned(device, kind, *shape))) <= SHARED_PER_BLOCK[arch]
+
+
+@pytest.mark.parametrize("kind", ["IQ3_S", "Q8_0"])
+def test_a_model_s_batch_sizes_reach_every_instance(kind):
+    def instances(sizes, rows=4096, k=4096):
+        return {step.kernel for n in sizes for step in launches(planned(device, kind, rows, k, n))}
+
+    device = simulated(90)
+    compiled = instances(buckets.every_size(512))
+    assert instances(range(1, 300)) <= compiled
+    assert instances((1, 5, 40, 700), 77, 768) <= compiled
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(cases.awkward("Q4_K", 70, spoil) for spoil in cases.SPOILERS),
+        *(cases.awkward("F16", 70, spoil) for spoil in cases.SPOILERS),
+        *(cases.product(kind, 48, 512, 9, dtype) for kind in ("Q4_K", "F32", "BF16") for dtype in (F16, BF16)),
+        *(cases.fused({kind: 75}, 512, 9, norm=128, gate=True, residual=True) for kind in ("Q4_K", "F16")),
+        cases.fused({"F16": 96, "F32": 6, "BF16": 1}, 90, 9, norm=90),
+        cases.of_view("BF16", 184, 92, 9, 265),
+    ],
+    ids=str,
+)
+def test_blas(case, gpu):
+    passes(case, gpu, BUT_BLAS)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*(cases.product("Q4_K", 83, 1792, n) for n in (1, 70)), cases.awkward("Q4_K", 5, cases.SPOILERS[1])],
+    ids=str,
+)
+def test_the_plans_of_the_oldest_gpu(case):
+    passes(case, simulated(75))
+    passes(case, simulated(75), BUT_BLAS)
+
+
+def test_large_weights_go_in_panels(gpu, monkeypatch):
+    monkeypatch.setattr(blas, "PANEL_BYTES", 1 << 17)
+    passes(cases.product("Q4_K", 777, 256, 3), gpu, BUT_BLAS)
+
+
+def test_large_weights_are_packed_in_chunks(gpu, monkeypatch):
+    monkeypatch.setattr(tiles, "STAGING_BYTES", 3000)
+    blocks, _ = random_weights("Q4_K", (3, 21, 512))
+    np.testing.assert_array_equal(gpu.unpack(gpu.pack(FORMATS["Q4_K"], blocks)), blocks)
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("scale", [2.0**-10, 2.0**10])
+def test_small_and_large_weights_keep_their_accuracy(gpu, tokens, scale):
+    blocks = random_weights("Q4_0", (40, 512))[0].copy()
+    blocks.view(np.float16)[:, ::9] *= scale
+
+    def build(on):
+        ops.mul_mat(on.device.load_weight(FORMATS["Q4_0"], blocks), on.normal(tokens, 512))
+
+    passes(Case("mul_mat", "scaled", build, cases.BOUND), gpu)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(cases.fused({"Q4_K": 300, "Q4_0": 7, "IQ3_S": 90}, 5120, n, norm=5120) for n in (1, 5, 70)),
+        cases.indexed("Q4_K", 6, 3, 40, 768, 70, "up"),
+    ],
+    ids=str,
+)
+def test_every_run_gives_the_same_bits(case, gpu):
+    (node,) = Inputs(gpu, []).build(case)
+    program, results = link([node], gpu), []
+    for _ in range(2):
+        program.run()
+        results.append(np.concatenate([gpu.download(out) for out in node.outs], -1))
+    np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
+def test_every_kernel_compiles(arch):
+    """Each GPU takes another family of formats."""
+    device, kind = simulated(arch), {75: "Q4_K", 86: "IQ4_XS", 89: "IQ1_S", 90: "IQ3_S", 120: "IQ2_XXS"}[arch]
+    products = ((kind, 4096, 14336, 1), (kind, 512, 2048, 16, 256), (kind, 512, 512, 512), ("F16", 512, 512, 1))
+    kernels = {step.kernel for product in products for step in launches(planned(device, *product))}
+    kernels |= {instance(f"mul_mat/{name}.cu", name) for name in ("finish", "pick_rows")}
+    kernels.add(instance("mul_mat/repack.cu", "repack", kind))
+    assert {kernel.source for kernel in kernels} == {
+        f"mul_mat/{p.name}" for p in KERNEL_SOURCES.glob("gpu/mul_mat/*.cu")
+    }
+    for kernel in kernels:
+        assert b"\0\x7fELF" in Nvrtc(arch, arch).binary(kernel)
