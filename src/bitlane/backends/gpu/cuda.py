@@ -15,7 +15,7 @@ from bitlane.backends.steps import Locate, Step
 from bitlane.errors import BitlaneError
 from bitlane.tensor import Buffer, Shape
 
-OLDEST_ARCH, DEPENDENT_LAUNCH_ARCH = 75, 90
+OLDEST_ARCH = 75
 CUDA_MAJOR = cu.CUDA_VERSION // 1000  # 13, or 12 beside a CUDA 12 build of PyTorch
 
 api = Binding(cu, "cu", "the CUDA driver reported {}; try again, or use --device cpu")
@@ -57,7 +57,7 @@ class _Launches(Launches):
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = block
         config.sharedMemBytes = shared
-        if self._device.target.arch >= DEPENDENT_LAUNCH_ARCH:
+        if self._device.target.has_dependent_launch:
             overlap = cu.CUlaunchAttribute()
             overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1

@@ -1,6 +1,7 @@
 """Up to eight tokens, or the first pairs of a mixture of experts, times packed weights."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
@@ -41,32 +42,40 @@ def _token_bytes(node: Projection) -> int:
     return round_up(tiles.steps_of(node.x.shape[-1]) * TOKEN_STEP_BYTES - 64, 128) + 64
 
 
-def _deal_blocks(kinds: Sequence[Sequence[Product]], wave: int) -> list[list[int]]:
-    """Whole waves of blocks, dealt among the products so that the slowest block finishes soonest."""
-    places = [(kind, index) for kind, alike in enumerate(kinds) for index in range(len(alike))]
-    bands = [[tiles.bands_of(product.rows) for product in alike] for alike in kinds]
-    blocks = [[ceil_div(count, MOST_BANDS) for count in counts] for counts in bands]
+@lru_cache(maxsize=256)
+def _deal(bands: tuple[int, ...], band_costs: tuple[int, ...], delays: tuple[int, ...], wave: int) -> tuple[int, ...]:
+    """Whole waves of blocks, dealt among products so that the slowest block finishes soonest."""
+    blocks = [ceil_div(count, MOST_BANDS) for count in bands]
+
+    def cost(index: int) -> int:
+        each = ceil_div(bands[index], blocks[index])
+        return each * band_costs[index] + delays[index] if each > 1 else 0
+
+    for _ in range(-sum(blocks) % wave):
+        slowest = max(range(len(bands)), key=cost)
+        blocks[slowest] += cost(slowest) > 0
+    return tuple(blocks)
+
+
+def _blocks(kinds: Sequence[Sequence[Product]], wave: int) -> list[list[int]]:
+    """For launches that run side by side, each a little later than the one before."""
     steps = tiles.steps_of(kinds[0][0].weight.shape[-1])
-    band_costs = [steps * (tiles.tile_bytes(alike[0].format) + TILE_COST) for alike in kinds]
-
-    def cost(place: tuple[int, int]) -> int:
-        kind, index = place
-        each = ceil_div(bands[kind][index], blocks[kind][index])
-        return each * band_costs[kind] + LATE_START_COST * kind if each > 1 else 0
-
-    for _ in range(-sum(map(sum, blocks)) % wave):
-        kind, index = slowest = max(places, key=cost)
-        blocks[kind][index] += cost(slowest) > 0
-    return blocks
+    costs = [
+        (tiles.bands_of(product.rows), steps * (tiles.tile_bytes(product.format) + TILE_COST), order * LATE_START_COST)
+        for order, alike in enumerate(kinds)
+        for product in alike
+    ]
+    dealt = iter(_deal(*zip(*costs, strict=True), wave))
+    return [[next(dealt) for _ in alike] for alike in kinds]
 
 
 def _parts(node: Projection, device: Gpu) -> list[Part]:
-    """The launches run side by side, each on multiprocessors of its own. The largest has the early start."""
+    """Where they can, the launches run side by side on multiprocessors of their own. The largest starts first."""
     tokens, shared_per_block = _tokens(node), device.target.shared_per_block
     kinds = sorted(operands.by_kind(node), key=lambda alike: -sum(product.weight.nbytes for product in alike))
     wave = max(1, device.target.multiprocessors * tokens // operands.pairs_of(node))
     together = device.target.has_dependent_launch
-    dealt = _deal_blocks(kinds, wave) if together else [_deal_blocks([alike], wave)[0] for alike in kinds]
+    dealt = _blocks(kinds, wave) if together else [_blocks([alike], wave)[0] for alike in kinds]
     room = shared_per_block * (5 if tokens <= 4 else 3) // 8  # the rest is for x
     parts = []
     for alike, blocks in zip(kinds, dealt, strict=True):
