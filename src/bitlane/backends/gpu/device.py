@@ -30,6 +30,11 @@ class Target:
         return self.arch != 75
 
     @property
+    def has_mma(self) -> bool:
+        """Without it, a warp multiplies matrices with shuffles and dot products."""
+        return self.arch != AMD
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.arch >= 90
 

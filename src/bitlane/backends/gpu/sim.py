@@ -25,7 +25,7 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 class HostCompiler(Compiler):
-    prelude = ("gpu/sim/cuda.h",)
+    prelude = ("gpu/sim/cuda.h", "gpu/sim/amdgcn.h")
 
     def __init__(self, target: Target) -> None:
         compiler = shlex.split(os.environ.get("CXX", "c++"))

@@ -24,7 +24,8 @@ def _batches(node: Projection, device: Gpu) -> tuple[int, int]:
     """The size of a batch, and how many there can be."""
     formats, pairs = [alike[0].format for alike in operands.by_kind(node)], operands.pairs_of(node)
     room = device.target.shared_per_block - LEAST_CODEBOOK_ROOM
-    sizes = [size for size in BATCH_SIZES if all(_staged_bytes(format, size) <= room for format in formats)]
+    worthwhile = BATCH_SIZES if device.target.has_mma else BATCH_SIZES[:1]
+    sizes = [size for size in worthwhile if all(_staged_bytes(format, size) <= room for format in formats)]
     bins, wanted = 1, float(pairs)
     if isinstance(node, MulMatIndexed):
         bins = node.weights[0].shape[0] + 1
@@ -34,10 +35,11 @@ def _batches(node: Projection, device: Gpu) -> tuple[int, int]:
 
 
 def gate(node: Projection, device: Gpu) -> Refusal | None:
-    few = isinstance(node, MulMatIndexed) or operands.pairs_of(node) <= MOST_TOKENS
+    routed = isinstance(node, MulMatIndexed)
     return (
         unless(operands.is_packed(node), "the weights are dense")
-        or unless(few, f"it takes at most {MOST_TOKENS} tokens")
+        or unless(routed or device.target.has_mma, "on this GPU, only BLAS uses the tensor cores")
+        or unless(routed or operands.pairs_of(node) <= MOST_TOKENS, f"it takes at most {MOST_TOKENS} tokens")
         or unless(_batches(node, device)[1] <= operands.GRID_Y_LIMIT, "there are too many tokens for one launch")
         or operands.need_operands(node)
     )

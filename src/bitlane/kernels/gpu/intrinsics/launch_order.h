@@ -1,0 +1,23 @@
+// How a kernel overlaps its neighbours in the stream.
+#pragma once
+
+#include "gpu/intrinsics/target.h"
+
+namespace bitlane {
+
+// A kernel may start while the one before it still runs. Until this returns it may read constant weights, and touch
+// nothing else in global memory. Every kernel must call it, in every block.
+BL_INLINE void wait_for_previous_kernel() {
+#if BL_PTX >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start its prologue, once every block has called this or finished.
+BL_INLINE void release_next_kernel() {
+#if BL_PTX >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+}  // namespace bitlane
