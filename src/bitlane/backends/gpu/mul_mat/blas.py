@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 
-from bitlane.backends.gpu.device import WARP, Gpu, gemm, instance, launch
+from bitlane.backends.gpu.device import Gpu, gemm
 from bitlane.backends.gpu.mul_mat import operands
-from bitlane.backends.gpu.mul_mat.activate import activate
 from bitlane.backends.gpu.mul_mat.decode import decode_rows
-from bitlane.backends.gpu.mul_mat.operands import rows
+from bitlane.backends.gpu.mul_mat.ends import activate, finish, scratch
 from bitlane.backends.kernel import Kernel, Refusal
 from bitlane.backends.steps import Step
 from bitlane.ops import MulMat, Operand
 from bitlane.tensor import BF16, F16, F32, DType, Tensor, ceil_div, round_up
 
 PANEL_BYTES, PANEL_ROWS_MULTIPLE = 256 << 20, 256
-MOST_THREADS = 256
 
 
 def gate(node: MulMat, device: Gpu) -> Refusal | None:
@@ -30,15 +28,6 @@ def _suits_blas(matrix: Tensor, *dtypes: DType) -> bool:
     return matrix.dtype in dtypes and (matrix.shape[0] == 1 or matrix.step(0) >= matrix.shape[1])
 
 
-def _scratch(count: int, width: int, dtype: DType) -> Tensor:
-    """Rows that start 16-byte aligned, as the fastest kernels want them."""
-    return Tensor.empty((count, round_up(width, 8)), dtype)[:, :width]
-
-
-def _threads(width: int) -> int:
-    return min(MOST_THREADS, round_up(ceil_div(width, 8), WARP))
-
-
 def _products(device: Gpu, sums: Tensor, weight: Operand, x: Tensor) -> Iterator[Step]:
     if isinstance(weight, Tensor) and _suits_blas(weight, x.dtype):
         yield gemm(sums, weight, x)
@@ -47,7 +36,7 @@ def _products(device: Gpu, sums: Tensor, weight: Operand, x: Tensor) -> Iterator
     panels = ceil_div(count * k * x.itemsize, PANEL_BYTES)
     panel_rows = round_up(ceil_div(count, panels), PANEL_ROWS_MULTIPLE)
     for first in range(0, count, panel_rows):
-        panel = _scratch(min(panel_rows, count - first), k, x.dtype)
+        panel = scratch(min(panel_rows, count - first), k, x.dtype)
         yield decode_rows(device, panel, weight, first=first)
         yield gemm(sums[:, first : first + panel_rows], panel, x)
 
@@ -61,23 +50,15 @@ def plan(node: MulMat, device: Gpu) -> list[Step]:
     for weight, out in zip(node.weights, node.outs, strict=True):
         dtype = _multiplied_type(node, weight, device)
         if dtype not in activations:
-            step, scales = activate(node, device, x := _scratch(tokens, k, dtype))
+            step, scales = activate(node, device, x := scratch(tokens, k, dtype))
             steps.append(step)
             activations[dtype] = x, scales
         x, scales = activations[dtype]
-        finished = not scales and not node.residual
-        in_place = _suits_blas(out, F32, dtype if finished else F32) and not (
-            node.residual and node.residual.buffer is out.buffer
-        )
-        sums = out if in_place else _scratch(tokens, out.shape[1], F32)
+        direct = not scales and not node.residual and _suits_blas(out, F32, dtype)
+        sums = out if direct else scratch(tokens, out.shape[1], F32)
         steps += _products(device, sums, weight, x)
-        if not (finished and in_place):
-            width = out.shape[1]
-            grid = tokens, min(ceil_div(width, 8 * MOST_THREADS), operands.GRID_Y_LIMIT)
-            kernel = instance("mul_mat/finish.cu", "finish")
-            steps.append(
-                launch(kernel, grid, _threads(width), rows(out), rows(sums), scales, rows(node.residual), width)
-            )
+        if not direct:
+            steps.append(finish(out, sums, scales, node.residual))
     return steps
 
 

@@ -4,15 +4,15 @@
 namespace bitlane {
 
 // With `scales`, each token is divided by a scale of its own that keeps it within the range of f16.
-// Zeros pad a row to `width`. The counters are cleared for the kernel that follows.
-__global__ void __launch_bounds__(1024) activate(const Rows out, float* scales, const Activation<> activation,
-                                                 int width, int* counters, int counter_count) {
+// Zeros pad a row to `width`.
+__global__ void __launch_bounds__(1024)
+    activate(const Rows out, float* scales, const Activation<> activation, int width) {
   constexpr float SCALED_LARGEST = 1 << 14;
   activation.prefetch();
   wait_for_previous_kernel();
   release_next_kernel();
   const int token = blockIdx.x, first = 8 * threadIdx.x, whole_warps = ceil_div<int>(activation.k, 8 * WARP) * 8 * WARP;
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counter_count; i += gridDim.x * blockDim.x) counters[i] = 0;
+
   float squares = 0, factor = 1;
   if (scales || activation.normalizes_rows()) {
     float largest = 1e-30f;

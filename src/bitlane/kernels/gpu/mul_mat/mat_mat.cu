@@ -1,8 +1,7 @@
 // A batch of up to 64 tokens times packed weights, on f16 tensor cores. Each weight is decoded once, in registers.
 //
 // A warp owns 32 rows and all the tokens of batch blockIdx.y, which the block stages in shared memory a step ahead.
-// Where that is too few blocks, gridDim.z of them split k, and the last to finish adds their sums in a fixed order.
-#include "gpu/layers/arrivals.h"
+// Where that is too few blocks, gridDim.z of them split k, and out has their sums one above the other.
 #include "gpu/mul_mat/operands.h"
 #include "gpu/mul_mat/strip.h"
 
@@ -20,12 +19,6 @@ struct Batches {
   i64 slots;
 
   BL_INLINE int pair(int slot) const { return pair_of_slot ? pair_of_slot[slot] : slot < slots ? slot : -1; }
-};
-
-// For blocks that split k. The counters start at zero.
-struct Meeting {
-  Floats* sums;
-  int* arrivals;
 };
 
 // Levels shrink and scales grow by this, which keeps the scales of small weights clear of f16's subnormals.
@@ -59,7 +52,8 @@ struct Staged {
     Floats sums[TOKENS][BLOCK_ROWS / 8 + 1];
   };
   u8 tiles[WARPS][BANDS][Layout<F>::BYTES];
-  int pairs[TOKENS], x_rows[TOKENS];
+  int pairs[TOKENS];
+  float scales[TOKENS];
 };
 
 template <class F, int TOKENS, class Book>
@@ -86,9 +80,11 @@ BL_INLINE void multiply(float (&sums)[TOKENS / MMA_TOKENS][BANDS / 2][4], const 
 }
 
 template <class F, int TOKENS, int COPIES>
-__global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32 ? 2 : 3)
+__global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32   ? 2
+                                               : TOKENS > 16 ? 3
+                                                             : 4)
     mat_mat(const __grid_constant__ Products products, const Batches batches, const Routing routing,
-            const Meeting meeting, const StoredCodebook* codebook, int steps) {
+            const StoredCodebook* codebook, int steps) {
   auto& staged = *reinterpret_cast<Staged<F, TOKENS>*>(dynamic_shared<u8>() + Codebook<F, COPIES>::BYTES);
   const Product& product = products.of_this_block();
   const int warp = warp_index(), lane = lane_index(), first_row = (blockIdx.x - product.first_block) * BLOCK_ROWS;
@@ -98,35 +94,49 @@ __global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32 ? 2 : 3)
   if (routing.ids || !products.constant) wait_for_previous_kernel();
   const int expert = routing.ids ? batches.expert_of_batch[blockIdx.y] : 0;
   if (expert < 0) return;
-  const auto ask_for_tiles = [&](int step) {
+
+  const u8* tiles[BANDS];
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band) {  // those past the end repeat the last
-      const int index = lesser<int>(first_row / TILE_ROWS + warp * BANDS + band, int(product.rows - 1) / TILE_ROWS);
-      const u8* tiles =
-          product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride + index * product.row_stride;
-      copy_tile<F>(staged.tiles[warp][band], tiles + step * Layout<F>::BYTES);
-    }
+  for (int band = 0; band < BANDS; ++band) {  // those past the end repeat the last
+    const int index = lesser<int>(first_row / TILE_ROWS + warp * BANDS + band, int(product.rows - 1) / TILE_ROWS);
+    tiles[band] =
+        product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride + index * product.row_stride;
+  }
+  const auto ask_for_tiles = [&](u32 step) {
+#pragma unroll
+    for (int band = 0; band < BANDS; ++band)
+      copy_tile<F>(staged.tiles[warp][band], tiles[band] + step * Layout<F>::BYTES);
   };
-  const auto ask_for_x = [&](int step) {
+  ask_for_tiles(first_step);
+  book.share();
+  wait_for_previous_kernel();
+  release_next_kernel();
+
+  // Eight threads copy a token. Empty slots keep what they hold, which reaches no other token's sums.
+  constexpr int COPIERS = 8, AT_ONCE = WARPS * WARP / COPIERS, ROUNDS = TOKENS / AT_ONCE;
+  const u32 first_token = threadIdx.x / COPIERS, piece = threadIdx.x % COPIERS;
+  int x_rows[ROUNDS];
 #pragma unroll
-    for (int token = warp; token < warp + TOKENS; token += WARPS) {
-      const int row = staged.x_rows[token];
-      copy_async(&staged.x[step % 2][token][lane ^ warp % 2 * PARTS],
-                 batches.x + (i64(greater(row, 0)) * steps + step) * WARP + lane, row >= 0);
+  for (int i = 0; i < ROUNDS; ++i) {
+    const int pair = staged.pairs[first_token + i * AT_ONCE] =
+        batches.pair(blockIdx.y * TOKENS + first_token + i * AT_ONCE);
+    x_rows[i] = pair < 0 ? -1 : routing.x_row(pair);
+  }
+  const auto ask_for_x = [&](u32 step) {
+#pragma unroll
+    for (int i = 0; i < ROUNDS; ++i) {
+      Halves* to = &staged.x[step % 2][first_token + i * AT_ONCE][piece ^ first_token % 2 * PARTS];
+      const Halves* from = batches.x + (i64(x_rows[i]) * steps + step) * WARP + piece;
+#pragma unroll
+      for (int at = 0; at < WARP; at += COPIERS) copy_async_if(x_rows[i] >= 0, to + at, from + at);
     }
     commit_copies();
   };
-
-  ask_for_tiles(first_step);
-  if (threadIdx.x < TOKENS) {
-    const int pair = staged.pairs[threadIdx.x] = batches.pair(blockIdx.y * TOKENS + threadIdx.x);
-    staged.x_rows[threadIdx.x] = pair < 0 ? -1 : routing.x_row(pair);
-  }
-  book.share();
-  __syncthreads();
-  wait_for_previous_kernel();
-  release_next_kernel();
   ask_for_x(first_step);
+#pragma unroll
+  for (int i = 0; i < ROUNDS; ++i)
+    staged.scales[first_token + i * AT_ONCE] =
+        x_rows[i] >= 0 && routing.knows(expert) ? batches.scales[x_rows[i]] : not_a_number();
 
   float sums[TOKENS / MMA_TOKENS][BANDS / 2][4] = {};
 #pragma unroll 1
@@ -149,27 +159,15 @@ __global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32 ? 2 : 3)
     staged.sums[token][warp * BANDS + band][lane / PARTS] = sums[t][band / 2][band % 2 * 2 + i % 2];
   }
   __syncthreads();
-  constexpr int RUNS = BLOCK_ROWS / 8, ALL = TOKENS * RUNS;
-  const int block = blockIdx.y * gridDim.x + blockIdx.x, splits = gridDim.z;
-  Floats* shares = meeting.sums + i64(block) * splits * ALL;
-  if (splits > 1) {
-    for (int i = threadIdx.x; i < ALL; i += WARPS * WARP)
-      shares[blockIdx.z * ALL + i] = staged.sums[i / RUNS][i % RUNS];
-    if (!is_last_to_arrive(meeting.arrivals + block, splits)) return;
-  }
+  constexpr int RUNS = BLOCK_ROWS / 8;
 #pragma unroll 1
-  for (int i = threadIdx.x; i < ALL; i += WARPS * WARP) {
-    const int pair = staged.pairs[i / RUNS], row = first_row + i % RUNS * 8;
+  for (int i = threadIdx.x; i < TOKENS * RUNS; i += WARPS * WARP) {
+    const int token = i / RUNS, pair = staged.pairs[token], row = first_row + i % RUNS * 8;
     if (pair < 0) continue;
-    const float scale = routing.knows(expert) ? batches.scales[staged.x_rows[i / RUNS]] : not_a_number();
-    Floats out = products.residual ? products.residual.get_eight(pair, row, product.rows) : Floats{};
-#pragma unroll 8
-    for (int split = 0; split < splits; ++split) {
-      const Floats share = splits > 1 ? shares[split * ALL + i] : staged.sums[i / RUNS][i % RUNS];
+    Floats out = products.residual && blockIdx.z == 0 ? products.residual.get_eight(pair, row, product.rows) : Floats{};
 #pragma unroll
-      for (int j = 0; j < 8; ++j) out[j] += scale * share[j];
-    }
-    product.out.set_eight(pair, row, product.rows, out);
+    for (int j = 0; j < 8; ++j) out[j] += staged.scales[token] * staged.sums[token][i % RUNS][j];
+    product.out.set_eight(blockIdx.z * batches.slots + pair, row, product.rows, out);
   }
 }
 
