@@ -181,3 +181,18 @@ def test_metadata_of_any_type_runs_or_is_refused(draft, name):
             assert "\n" not in str(error)
             refused += 1
     assert len(keys) // 3 < refused < len(keys)
+
+
+@pytest.mark.parametrize("call", ["logits", "generate"])
+def test_a_prompt_that_gives_nan_leaves_none_behind(draft, call):
+    model, spoilt = draft("llama"), 100
+    model.tensors["output.weight"] = model.tensors.get("output.weight", model.tensors["token_embd.weight"])
+    model.tensors["token_embd.weight"] = model.tensors["token_embd.weight"].copy()
+    model.tensors["token_embd.weight"][spoilt] = np.nan
+    loaded, prompt = bl.load(model.save(), device="cpu", context=32), [*TOKENS, spoilt, 1]
+    if call == "logits":
+        assert np.isnan(loaded.logits(prompt)[-1]).all()
+    else:
+        with pytest.raises(bl.BitlaneError, match="NaN"):
+            list(loaded.generate(prompt))
+    np.testing.assert_array_equal(loaded.logits(TOKENS), logits(model.source))

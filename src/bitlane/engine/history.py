@@ -32,6 +32,8 @@ class History:
         for start, end in self._batches(list(buckets.cut(len(tokens), self._runner.all_logits_batch)), all_logits=True):
             self._read(tokens[start:end], all_logits=True)
             self._runner.read_all_logits(logits[start:end])
+        if not np.isfinite(logits[-1:]).all():
+            self.purge()
         return logits
 
     def advance_to(self, tokens: Sequence[int]) -> None:
@@ -53,6 +55,11 @@ class History:
         if len(self._tokens) - snapshots.latest >= SPACING:
             snapshots.take(len(self._tokens))
         self._read([token])
+
+    def purge(self) -> None:
+        """After a NaN. Attention weighs the cache just past the position by zero, which would not hide one."""
+        self._rewind(0)
+        self._runner.clear_caches()
 
     def _sizes(self, tokens: int) -> list[int]:
         """Near the end of a prompt, a recurrent model must stop often enough for its snapshots."""
@@ -77,7 +84,7 @@ class History:
         self._intact = True
 
     def _rewind(self, length: int) -> None:
-        """To at most `length` tokens. A cache needs no undoing: what lies past the position is never read."""
+        """To at most `length` tokens. A cache needs no undoing: what lies past the position is masked."""
         if self._intact and length == len(self._tokens):
             return
         self._intact = False

@@ -131,9 +131,13 @@ class Model:
         self._speeds.prompt_seconds += time.perf_counter() - started
 
     def _choose(self, sampler: Sampler) -> int:
-        if (sampler.candidates_needed or math.inf) <= MAX_CANDIDATES:
-            return sampler.choose(*self._runner.best())
-        return sampler.choose_from_all(self._runner.scores())
+        try:
+            if (sampler.candidates_needed or math.inf) <= MAX_CANDIDATES:
+                return sampler.choose(*self._runner.best())
+            return sampler.choose_from_all(self._runner.scores())
+        except BitlaneError:  # the logits are not finite
+            self._history.purge()
+            raise
 
     def _has_room(self, tokens: list[int]) -> bool:
         if len(tokens) > self._runner.context:

@@ -18,7 +18,7 @@ from bitlane.errors import OutOfMemory
 from bitlane.files.gguf_file import GgufFile, require_model
 from bitlane.graph import Arenas, Placer, Plan, Program, fuse
 from bitlane.graph.select import require_kernels
-from bitlane.models.parameters import Parameters
+from bitlane.models.parameters import Parameters, Use
 from bitlane.ops.attention import CACHE_TILE
 from bitlane.ops.top_k import MAX_CANDIDATES
 from bitlane.tensor import F32, I32, Array, Role, Tensor, round_up
@@ -144,6 +144,11 @@ class Runner:
 
     def read_all_logits(self, out: Array) -> None:
         self._last.read(self._all_logits.buffer.address, out)
+
+    def clear_caches(self) -> None:
+        for need in self.needs:
+            if need.use is Use.CACHE:
+                self.budget.device_of(need).clear(need.operand.buffer.address, need.operand.nbytes)
 
     def clear_penalties(self) -> None:
         self._last.clear(self._penalties.buffer.address, self._penalties.nbytes)

@@ -95,7 +95,7 @@ def read_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         case "llama":
             return SentencePiece(metadata)
         case "none" | "no_vocab":
-            raise BitlaneError("the model has no vocabulary, so it cannot read or write text; use token ids")
+            raise BitlaneError("the model has no vocabulary, so it cannot read or write text; use logits or bench")
         case other:
             raise BitlaneError(
                 f"the model has the unknown tokenizer {other!r}; "
