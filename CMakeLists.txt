@@ -34,6 +34,9 @@ function(add_cpu_kernels isa)
   install(TARGETS cpu_${isa} DESTINATION bitlane)
 endfunction()
 
+# Its loops say how they are unrolled; -O3 only adds a half to the longest compile.
+set_source_files_properties(${KERNELS}/cpu/mul_mat/block_codecs.cpp PROPERTIES COMPILE_OPTIONS "-O2;-ftree-vectorize")
+
 add_cpu_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(AVX2 -mavx2 -mfma -mf16c -mbmi2)

@@ -14,8 +14,8 @@ from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = 12, 8
 # From this many on, the matrix unit makes up for decoding the weights further.
 LEAST_AMX_TOKENS = 40
-# A task of the GEMM keeps the records of this many tokens in L2, and their sums for a band of tiles.
-GEMM_TOKENS, AMX_TOKENS, BAND_TILES = 256, 512, 16
+# A task of the GEMM keeps its tokens' records for one slab in L2, and their sums for a band of tiles.
+SLAB_RECORD_BYTES, MOST_GEMM_TOKENS, BAND_TILES = 400_000, 512, 16
 # One expert's batch, and the bytes of its records.
 MOST_IN_BATCH, BATCH_BYTES = 64, 1 << 18
 # Less work than this, in weights times tokens, is done sooner than another thread can be handed it.
@@ -27,8 +27,13 @@ def _matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[0] * tensor.shape[1], tensor.shape[2])
 
 
-def _encoding(codec: Codec, tokens: int, runs: int, width: int | None) -> tuple[int, Tensor, int, int]:
-    slab_runs = max(1, runs if width else min(runs, codec.slab // RUN))
+def _slab_runs(codec: Codec, k: int) -> int:
+    return max(1, ceil_div(min(k, int(codec.slab)), RUN))
+
+
+def _encoding(codec: Codec, tokens: int, k: int, width: int | None) -> tuple[int, Tensor, int, int]:
+    runs = ceil_div(k, RUN)
+    slab_runs = max(1, runs) if width else _slab_runs(codec, k)
     width = width or codec.gemm_width
     records = Tensor.empty((round_up(tokens, width), round_up(runs, slab_runs), codec.record_bytes), U8)
     return codec.address, records, width, slab_runs
@@ -41,18 +46,18 @@ def _encode(node: Projection, cpu: Cpu, width: int | None, multiplier: Codec | N
     """
     x, gate = _matrix(node.x), node.gate and _matrix(node.gate)
     tokens, k = x.shape
-    runs, tasks = ceil_div(k, RUN), tasks_for(cpu, tokens, x.size)
+    tasks = tasks_for(cpu, tokens, x.size)
     residual = rows(node.residual if isinstance(node, ops.MulMat) else None)
     encodings: dict[int, tuple[int, Tensor, int, int]] = {}
     products = []
     for weight, out in zip(node.weights, node.outs, strict=True):
         codec = multiplier or codec_of(cpu, weight)
         if codec.encode not in encodings:
-            encodings[codec.encode] = _encoding(codec, tokens, runs, width)
+            encodings[codec.encode] = _encoding(codec, tokens, k, width)
         records = encodings[codec.encode][1]
         products.append((weights(cpu, weight), codec.address, records, float_rows(_matrix(out)), residual))
     activation = float_rows(x), rows(gate), node.norm, tokens, k, node.norm.size if node.norm else 0, float(node.eps)
-    staging = rows(Tensor.empty((tasks, runs * RUN)))
+    staging = rows(Tensor.empty((tasks, round_up(k, RUN))))
     step = call("encode", tasks, activation, staging, not width, (len(encodings), *encodings.values()))
     return step, (len(products), *products)
 
@@ -85,17 +90,20 @@ def _stream_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
     return [encode, call("mul_mat_stream", _tasks(node, cpu), tokens, products)]
 
 
-def _blocked_plan(node: ops.MulMat, cpu: Cpu, entry: str, most_tokens: int, multiplier: Codec | None) -> list[Call]:
-    tokens = node.x.shape[0]
+def _blocked_plan(node: ops.MulMat, cpu: Cpu, entry: str, multiplier: Codec | None = None) -> list[Call]:
+    tokens, k = node.x.shape
+    codec = multiplier or codec_of(cpu, node.weights[0])
     encode, products = _encode(node, cpu, None, multiplier)
-    token_parts = ceil_div(tokens, most_tokens)
-    bands = ceil_div(sum(out.shape[1] for out in node.outs), BAND_TILES * codec_of(cpu, node.weights[0]).lanes)
+    token_parts = ceil_div(
+        tokens, min(MOST_GEMM_TOKENS, SLAB_RECORD_BYTES // (_slab_runs(codec, k) * codec.record_bytes))
+    )
+    bands = ceil_div(sum(out.shape[1] for out in node.outs), BAND_TILES * codec.lanes)
     row_parts = max(ceil_div(_tasks(node, cpu), token_parts), bands - bands % cpu.threads)
     return [encode, call(entry, row_parts * token_parts, tokens, token_parts, products)]
 
 
 def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
-    return _blocked_plan(node, cpu, "mul_mat_gemm", GEMM_TOKENS, None)
+    return _blocked_plan(node, cpu, "mul_mat_gemm")
 
 
 def _amx_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
@@ -108,7 +116,7 @@ def _amx_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
 
 
 def _amx_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
-    return _blocked_plan(node, cpu, "mul_mat_amx", AMX_TOKENS, amx_codec(cpu.isa))
+    return _blocked_plan(node, cpu, "mul_mat_amx", amx_codec(cpu.isa))
 
 
 def _indexed_gate(node: ops.MulMatIndexed, cpu: Cpu) -> Refusal | None:

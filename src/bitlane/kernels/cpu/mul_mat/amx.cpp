@@ -96,7 +96,8 @@ void mul_mat_amx(Task task, i64 tokens, i64 token_parts, List<Product> products)
 }  // namespace bitlane
 
 BL_ENTRY(mul_mat_amx, bitlane::mul_mat_amx)
-BL_CODEC(amx, {.record_bytes = bitlane::VECTOR_BYTES,
+BL_CODEC(amx, {.lanes = bitlane::LANES,
+               .record_bytes = bitlane::VECTOR_BYTES,
                .gemm_width = bitlane::WIDTH,
                .slab = bitlane::SLAB,
                .encode = bitlane::encode,

@@ -7,8 +7,8 @@
 namespace bitlane {
 namespace {
 
-// One token's Dot is a single chain, too long for the processor to see past.
-constexpr int AT_ONCE = VECTOR_REGISTERS == 32 ? 4 : 2;
+// A Dot is one long chain, so a batch has several under way: as many tiles and tokens as the registers hold.
+constexpr int BATCH_TILES = VECTOR_REGISTERS / 16, BATCH_TOKENS = VECTOR_REGISTERS / 8;
 
 // A run is decoded into registers, and stays there for all the tokens.
 template <class F>
@@ -20,17 +20,20 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   if (tokens == 1) {
     // Two tiles share the token's broadcasts, unless a codebook needs the registers.
     constexpr int JOINT = Layout<F>::OCTETS ? 1 : 2;
-    return for_each_run<F, JOINT, L1>(tiles, 0, tiles.k, AHEAD,
-                                      [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
-                                        S::template multiply<true, 1, JOINT>(sums + tile, runs, pinned(all + index));
-                                      });
+    return for_each_run<F, JOINT, L1>(
+        tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+          S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
+        });
   }
-  for_each_run<F, 1, L1>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
-    const auto *x = pinned(all + index * tokens), *end = x + tokens;
-    Floats* sum = sums + tile * tokens;
-    for (; end - x >= AT_ONCE; x += AT_ONCE, sum += AT_ONCE) S::template multiply<true, AT_ONCE, 1>(sum, run, x);
-    BL_ROLLED_FOR (; x < end; ++x, ++sum) S::template multiply<true, 1, 1>(sum, run, x);
-  });
+  for_each_run<F, BATCH_TILES, L1>(tiles, 0, tiles.k, AHEAD,
+                                   [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+                                     const auto *x = pinned(all + index * tokens), *end = x + tokens;
+                                     Floats* sum = sums + tile;
+                                     for (; end - x >= BATCH_TOKENS; x += BATCH_TOKENS, sum += BATCH_TOKENS * STREAMS)
+                                       S::template multiply<true, BATCH_TOKENS, BATCH_TILES>(sum, STREAMS, runs, x);
+                                     BL_ROLLED_FOR (; x < end; ++x, sum += STREAMS)
+                                       S::template multiply<true, 1, BATCH_TILES>(sum, STREAMS, runs, x);
+                                   });
 }
 
 template <class F>

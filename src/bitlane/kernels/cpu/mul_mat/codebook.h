@@ -19,20 +19,27 @@ constexpr int RUN_OCTETS = 4;
 constexpr u32 NIBBLE_SIGNS = 0x88888888;
 
 // The level + zero that the low nibble of each byte picks.
-BL_INLINE Words levels_of(Words nibbles, const u8* tables) {
-  const Words levels = load_as<Words>(tables);
 #if defined(BL_AVX512)
-  return Words(_mm512_permutexvar_epi8(__m512i(nibbles), __m512i(levels)));  // the repeats spare a mask
-#elif defined(BL_AVX2)
-  return Words(_mm256_shuffle_epi8(__m256i(levels), __m256i(nibbles & LOW_NIBBLES)));
-#elif defined(__aarch64__)
-  return Words(vqtbl1q_u8(uint8x16_t(levels), uint8x16_t(nibbles & LOW_NIBBLES)));
-#else
-  Bytes picked;
-  for (int byte = 0; byte < VECTOR_BYTES; ++byte) picked[byte] = Bytes(levels)[Bytes(nibbles)[byte] & 15];
-  return Words(picked);
-#endif
+BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
+  return Words(_mm512_permutexvar_epi8(__m512i(nibbles), load_as<__m512i>(levels)));  // the repeats spare a mask
 }
+#elif defined(BL_AVX2)
+BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
+  return Words(_mm256_shuffle_epi8(load_as<__m256i>(levels), __m256i(nibbles & LOW_NIBBLES)));
+}
+#elif defined(__aarch64__)
+BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
+  return Words(vqtbl1q_u8(vld1q_u8(levels), uint8x16_t(nibbles & LOW_NIBBLES)));
+}
+#else
+[[gnu::noinline]] inline Words levels_of(Words nibbles, const u8* levels) {
+  const auto four = [&](u32 word) {
+    return levels[word & 15] | levels[word >> 8 & 15] << 8 | levels[word >> 16 & 15] << 16 |
+           u32(levels[word >> 24 & 15]) << 24;
+  };
+  return Words{four(nibbles[0]), four(nibbles[1]), four(nibbles[2]), four(nibbles[3])};
+}
+#endif
 
 #if defined(BL_AVX512)
 

@@ -43,7 +43,7 @@ struct Codec {
 
   // One token's records, from floats that are padded with zeros to whole runs.
   void (*encode)(u8* records, const float* x, i64 runs, i64 width, bool for_gemm);
-  // sums[tile][token] = that tile times that token. The records' width is `tokens`.
+  // sums[token * STREAMS + tile] = that tile times that token. The records' width is `tokens`.
   void (*multiply_tiles)(Floats* sums, const Tiles& tiles, const u8* records, i64 tokens);
   // Makes a panel of `count` columns, from `first` on.
   void (*expand)(void* panel, const Tiles& tiles, i64 first, i64 count);

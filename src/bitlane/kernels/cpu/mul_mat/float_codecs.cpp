@@ -38,7 +38,7 @@ void multiply_rows(Floats* sums, const Tiles& tiles, const float* x, i64 width) 
       products[i / TOKENS][i % TOKENS][lane] = partial[i / TOKENS][i % TOKENS];
   }
   for (int tile = 0; tile < tiles.count; ++tile)
-    for (int token = 0; token < TOKENS; ++token) sums[tile * width + token] = sums_of(products[tile][token]);
+    for (int token = 0; token < TOKENS; ++token) sums[token * STREAMS + tile] = sums_of(products[tile][token]);
 }
 
 template <class T>
@@ -47,7 +47,7 @@ void multiply_tiles(Floats* sums, const Tiles& tiles, const u8* records, i64 tok
                                                          multiply_rows<T, 4>};
   for (i64 token = 0; token < tokens; token += TOKENS_AT_ONCE)
     BY_COUNT[lesser<i64>(TOKENS_AT_ONCE, tokens - token) - 1](
-        sums + token, tiles, reinterpret_cast<const float*>(records) + token * RUN, tokens);
+        sums + token * STREAMS, tiles, reinterpret_cast<const float*>(records) + token * RUN, tokens);
 }
 
 // The panel is [column][tile].

@@ -33,17 +33,15 @@ void multiply_band(const Product& product, Range panels, Range groups, i64 token
     Floats* sums = static_cast<Floats*>(scratch) + PANEL_BYTES / sizeof(Floats);
     for (i64 panel = panels.begin; panel < panels.end; ++panel) {
       codec.expand(scratch, tiles_of_panel(weights, panel), first, count);
-      const i64 tile = panel * PANEL_TILES, tiles = lesser<i64>(PANEL_TILES, weights.tiles() - tile);
+
       const u8* upcoming =
           (last ? product.records : slab + slab_bytes) + (panel - panels.begin) * group_bytes / BAND_PANELS;
       for (i64 group = groups.begin; group < groups.end; ++group, sums += width * PANEL_TILES) {
-        const i64 finished = last ? lesser(width, tokens - group * width) : 0;
-        for (i64 token = 0; token < finished; ++token) product.expect(group * width + token, tile, PANEL_TILES);
+        const i64 token = group * width, real_tokens = lesser(width, tokens - token);
+        if (last) product.expect(token, real_tokens, panel * PANEL_TILES, PANEL_TILES);
         codec.multiply_panel(sums, scratch, slab + group * group_bytes, upcoming + group * group_bytes, count,
                              first == 0);
-        for (i64 token = 0; token < finished; ++token)
-          for (i64 i = 0; i < tiles; ++i)
-            product.finish(group * width + token, tile + i, sums[token * PANEL_TILES + i]);
+        if (last) product.finish(token, real_tokens, panel * PANEL_TILES, PANEL_TILES, sums, PANEL_TILES);
       }
     }
   }

@@ -27,7 +27,7 @@ void multiply_panel(Floats* sums, const void* panel, const u8* records, const u8
     for (const auto* stop = SUPER ? x + SUPER_RUNS * WIDTH : end; x < stop; x += WIDTH, runs += PANEL_TILES) {
       prefetch<L2>(upcoming);
       upcoming += sizeof *x * WIDTH / BAND_PANELS;
-      S::template multiply<!SUPER, WIDTH, PANEL_TILES>(partial, runs, x);
+      S::template multiply<!SUPER, WIDTH, PANEL_TILES>(partial, PANEL_TILES, runs, x);
     }
     BL_UNROLLED_FOR (int i = 0; i < WIDTH * PANEL_TILES; ++i)
       sums[i] = (fresh ? Floats{} : sums[i]) + partial[i] * (SUPER ? x[i / PANEL_TILES - WIDTH].scale : 1);

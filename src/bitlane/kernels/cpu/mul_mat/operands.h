@@ -63,17 +63,28 @@ struct Product {
   FloatRows out;
   Rows<const float> residual;
 
-  // Stores that miss the cache wait for one another, and prefetches do not.
-  BL_INLINE void expect(i64 token, i64 tile, int tiles) const {
-    for (i64 row = tile * LANES; row < (tile + tiles) * LANES; row += LINE_FLOATS) {
-      out.with_row(token, [&](auto* to) BL_INLINE_LAMBDA { __builtin_prefetch(to + row, 1); });
-      if (residual) __builtin_prefetch(residual[token] + row);
-    }
+  // Writes sums[token * stride + i] for the `tokens` from `first` on, and for `tiles` neighbouring tiles.
+  BL_INLINE void finish(i64 first, i64 tokens, i64 tile, int tiles, const Floats* sums, int stride) const {
+    const i64 row = tile * LANES, rows = weights.rows - row, out_stride = out.stride;
+    const Rows<const float> added = residual;
+    out.with_row(first, [&](auto* to) BL_INLINE_LAMBDA {
+      for (i64 token = 0; token < tokens; ++token, to += out_stride, sums += stride) {
+        for (int i = 0; i < tiles && i * LANES < rows; ++i) {
+          const i64 at = row + i * LANES, count = rows - i * LANES;
+          store(to + at, added ? sums[i] + load(added[first + token] + at, count) : sums[i], count);
+        }
+      }
+    });
   }
 
-  BL_INLINE void finish(i64 token, i64 tile, Floats sums) const {
-    const i64 row = tile * LANES, count = weights.rows - row;
-    out.put(token, row, residual ? sums + load(residual[token] + row, count) : sums, count);
+  // Prefetches for such a `finish`. Stores that miss the cache wait for one another, and prefetches do not.
+  BL_INLINE void expect(i64 first, i64 tokens, i64 tile, int tiles) const {
+    const auto fetch = [&](const auto* row, i64 stride) BL_INLINE_LAMBDA {
+      for (i64 token = 0; token < tokens; ++token, row += stride)
+        for (int at = 0; at < tiles * LANES; at += LINE_FLOATS) prefetch<L1>(row + tile * LANES + at);
+    };
+    out.with_row(first, [&](const auto* row) BL_INLINE_LAMBDA { fetch(row, out.stride); });
+    if (residual) fetch(residual[first], residual.stride);
   }
 
   // Tiles `begin` to `end` times the `tokens` of `x`. Token i has row_of(i) of the output.
@@ -85,7 +96,7 @@ struct Product {
       codec->multiply_tiles(sums, tiles, x, tokens);
       for (int tile = 0; tile < tiles.count; ++tile)
         for (i64 token = 0; token < tokens; ++token)
-          finish(row_of(token), first + tile * step, sums[tile * tokens + token]);
+          finish(row_of(token), 1, first + tile * step, 1, sums + token * STREAMS + tile, STREAMS);
     }
   }
 };

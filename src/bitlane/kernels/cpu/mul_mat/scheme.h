@@ -35,9 +35,10 @@ struct Scheme {
     BL_INLINE Words get(int quad) const { return WIDE ? quads[quad][0] | quads[quad][PARTS - 1] << 8 : quads[quad][0]; }
   };
 
-  // sums[token][tile] += runs[tile] times x[token]. Unless SCALED, the activations' scale is left to the caller.
+  // sums[token * stride + tile] += runs[tile] times x[token]. Unless SCALED, the activations' scale is left to the
+  // caller.
   template <bool SCALED, int TOKENS, int TILES>
-  static BL_INLINE void multiply(Floats* sums, const Run* runs, const Record* x) {
+  static BL_INLINE void multiply(Floats* sums, int stride, const Run* runs, const Record* x) {
     Floats values[TOKENS][TILES];
     BL_UNROLLED_FOR (int group = 0; group < GROUPS; ++group) {
       Ints totals[TOKENS][TILES] = {};
@@ -45,7 +46,7 @@ struct Scheme {
         add_dots(totals, runs, x, group * GROUP_QUADS + quad);
       BL_UNROLLED_FOR (int token = 0; token < TOKENS; ++token) {
         BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
-          Floats &sum = sums[token * TILES + tile], &value = SCALED ? values[token][tile] : sum;
+          Floats &sum = sums[token * stride + tile], &value = SCALED ? values[token][tile] : sum;
           if (SCALED && group == 0) value = -Floats{};  // adding to -0 compiles to nothing
           value += to_floats(totals[token][tile]) * runs[tile].scale[group];
           if constexpr (MINS) value += runs[tile].bias[group] * bit_cast<float>(x[token].sums[group]);
