@@ -59,17 +59,17 @@ template <class F>
 constexpr Codec block_codec() {
   using S = SchemeOf<F>;
   constexpr int ZERO = Levels<F>::ZERO;
-  constexpr bool INTERLEAVED = Layout<F>::OCTETS, SUPER = F::WEIGHTS == SUPER_BLOCK;
+  constexpr bool INTERLEAVED = Layout<F>::OCTETS, SHARED = F::WEIGHTS == SUPER_BLOCK;
   return {
       .lanes = LANES,
       .block_bytes = Layout<F>::BYTES,
       .record_bytes = sizeof(typename S::Record),
       .gemm_width = GEMM_WIDTH<S>,
       .slab = GEMM_SLAB<S>,
-      .encode = quantize<S, ZERO, INTERLEAVED, SUPER>,
+      .encode = quantize<S, ZERO, INTERLEAVED, SHARED>,
       .multiply_tiles = multiply_tiles<F>,
       .expand = expand<F>,
-      .multiply_panel = multiply_panel<S, SUPER>,
+      .multiply_panel = multiply_panel<S, SHARED>,
       .run_columns = run_columns<S, ZERO, INTERLEAVED>,
       .bit_moves = bit_moves<F>,
   };

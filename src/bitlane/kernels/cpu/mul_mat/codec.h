@@ -11,7 +11,7 @@
 
 namespace bitlane {
 
-constexpr int RUN = 32, SUPER_BLOCK = 256, SUPER_RUNS = SUPER_BLOCK / RUN;
+constexpr int RUN = 32, SUPER_BLOCK = 256;
 
 // The GEMM expands a panel, PANEL_TILES tiles by one slab of k, to stay in L1 while the tokens pass by.
 constexpr int PANEL_TILES = 2, BAND_PANELS = 8;

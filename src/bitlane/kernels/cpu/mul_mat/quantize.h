@@ -1,7 +1,4 @@
-// Encoding a token as int8 records.
-//
-// Each run has its own scale. Only for the GEMM of a format with super-blocks do eight runs share one, which takes a
-// multiply out of its inner loop.
+// Encoding a token as int8 records, each run with a scale of its own or one that SHARED_RUNS share.
 #pragma once
 
 #include "cpu/mul_mat/scheme.h"
@@ -52,14 +49,14 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
   }
 }
 
-template <class S, int ZERO, bool INTERLEAVED, bool SUPER>
+template <class S, int ZERO, bool INTERLEAVED, bool SHARED>
 void quantize(u8* records, const float* x, i64 runs, i64 width, bool for_gemm) {
   float peak = 0;
   for (i64 run = 0; run < runs; ++run, x += RUN) {
-    if (!(SUPER && for_gemm)) {
+    if (!(SHARED && for_gemm)) {
       peak = peak_of(x, RUN);
-    } else if (run % SUPER_RUNS == 0) {
-      peak = peak_of(x, SUPER_BLOCK);
+    } else if (run % SHARED_RUNS == 0) {
+      peak = peak_of(x, SHARED_RUNS * RUN);
     }
     quantize_run<S, ZERO, INTERLEAVED>(reinterpret_cast<typename S::Record*>(records)[run * width], x, peak);
   }

@@ -9,6 +9,10 @@
 
 namespace bitlane {
 
+// In the GEMM of a format with super-blocks, this many records share a scale, which takes a multiply out of the inner
+// loop. With twice as many, an outlier would cost its neighbours too much precision.
+constexpr int SHARED_RUNS = 4;
+
 // GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's.
 template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_>
 struct Scheme {
