@@ -80,8 +80,11 @@ struct Product {
   // Prefetches for such a `finish`. Stores that miss the cache wait for one another, and prefetches do not.
   BL_INLINE void expect(i64 first, i64 tokens, i64 tile, int tiles) const {
     const auto fetch = [&](const auto* row, i64 stride) BL_INLINE_LAMBDA {
-      for (i64 token = 0; token < tokens; ++token, row += stride)
-        for (int at = 0; at < tiles * LANES; at += LINE_FLOATS) prefetch<L1>(row + tile * LANES + at);
+      row += tile * LANES;
+      for (i64 token = 0; token < tokens; ++token, row += stride) {
+        for (int at = 0; at < tiles * LANES; at += LINE_FLOATS) prefetch<L1>(row + at);
+        prefetch<L1>(row + tiles * LANES - 1);  // NumPy's rows do not start on a cache line
+      }
     };
     out.with_row(first, [&](const auto* row) BL_INLINE_LAMBDA { fetch(row, out.stride); });
     if (residual) fetch(residual[first], residual.stride);
