@@ -24,6 +24,10 @@ def why_no_gpu():
     return None
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-instance", action="store_true", help="compile every GPU kernel instance, not a sample")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())

@@ -14,8 +14,6 @@ from bitlane.backends.device import host_view
 from bitlane.backends.gpu.copies import arguments as gpu_arguments
 from bitlane.backends.gpu.copies import rows as gpu_rows
 from bitlane.backends.gpu.copies import transpose as gpu_transpose
-from bitlane.backends.gpu.nvrtc import Nvrtc
-from bitlane.backends.native import KERNEL_SOURCES
 from bitlane.graph import Placer, Plan
 from bitlane.harness.case import Inputs
 from bitlane.harness.cases.copies import (
@@ -25,7 +23,6 @@ from bitlane.harness.cases.copies import (
     WORDS,
     concat,
     conv_input,
-    conversion,
     copy,
     dense,
     gapped,
@@ -35,7 +32,7 @@ from bitlane.harness.cases.copies import (
 )
 from bitlane.harness.check import check, link
 from bitlane.ops.copy import CONVERTIBLE
-from bitlane.tensor import F16, F32, I32, U8, Role, Tensor
+from bitlane.tensor import F32, I32, U8, Role, Tensor
 from bitlane.tensor.moves import Path
 
 FAST_PATHS = [path for path in Path if path is not Path.GENERAL]
@@ -186,13 +183,3 @@ def test_vector_loads_stay_inside_the_source(step, cpu):
         program.run()
         assert program.plan.placed[0].kernel.name == Path.SHORT_ROWS
         np.testing.assert_array_equal(out, source[::step, columns])
-
-
-@pytest.mark.usefixtures("as_if_large")
-@pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
-def test_every_gpu_kernel_compiles(arch):
-    cases = [conv_input(8192, 1), conv_input(64, 512), copy((90, 1031), gapped), conversion(F32, F16, (8,))]
-    kernels = [step.kernel for case in cases for step in steps_of(case, open_device("gpu-sim"))]
-    assert {kernel.source for kernel in kernels} == {f"copies/{p.name}" for p in KERNEL_SOURCES.glob("gpu/copies/*.cu")}
-    for kernel in kernels:
-        assert b"\0\x7fELF" in Nvrtc(arch, arch).binary(kernel)

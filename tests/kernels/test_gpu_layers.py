@@ -1,4 +1,4 @@
-"""What the shared cases leave out: the plans of other GPUs, split caches, replays, and NVRTC."""
+"""What the shared cases leave out: the plans of other GPUs, split caches and replays."""
 
 import numpy as np
 import pytest
@@ -6,9 +6,7 @@ import pytest
 from bitlane import ops
 from bitlane.backends import open_device
 from bitlane.backends.gpu.device import SHARED_PER_BLOCK, named_target
-from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.gpu.sim import GpuSim
-from bitlane.backends.native import KERNEL_SOURCES
 from bitlane.graph import Placer, Plan
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.cases import layers
@@ -148,25 +146,3 @@ def test_real_head_sizes_fit_in_shared_memory(arch):
     cases = [layers.attention(n, 8, 2, size, 0) for n in (1, 64) for size in (64, 80, 96, 128, 256)]
     steps = launches([*cases, layers.delta_rule(64, 16, 48, 128)], arch)
     assert max(step.shared for step in steps) <= SHARED_PER_BLOCK[arch]
-
-
-ONE_OF_EACH = [
-    layers.rms_norm(1, 5120),
-    layers.elementwise(ops.silu_mul, 1, 17408),
-    layers.prepare_attention(1, 24, 4, 256, 64, llama=False),
-    *(layers.attention(n, 9, 3, 64, 0, gate=True) for n in (1, 64)),
-    layers.conv_update(64, 2048, "lfm2"),
-    *(layers.delta_rule(n, 2, 4, 32) for n in (1, 64)),
-    *(layers.selective_scan(n, 5120) for n in (1, 64)),
-    layers.route(1, 256, 8),
-    layers.mix_experts(1, 8, 2048, residual=True),
-    layers.top_k(248_320, 64),
-]
-
-
-@pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
-def test_every_kernel_compiles(arch):
-    kernels = [step.kernel for step in launches(ONE_OF_EACH, arch)]
-    assert {kernel.source for kernel in kernels} == {f"layers/{p.name}" for p in KERNEL_SOURCES.glob("gpu/layers/*.cu")}
-    for kernel in kernels:
-        assert b"\0\x7fELF" in Nvrtc(arch, arch).binary(kernel)

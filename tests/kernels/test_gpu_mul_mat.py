@@ -1,14 +1,12 @@
-"""What the op cases leave out: the choice of regime, the plans of other GPUs, chunks and panels, and NVRTC."""
+"""What the op cases leave out: the choice of regime, the plans of other GPUs, chunks and panels."""
 
 import numpy as np
 import pytest
 
 from bitlane import ops
-from bitlane.backends.gpu.device import SHARED_PER_BLOCK, Launch, instance, named_target
+from bitlane.backends.gpu.device import SHARED_PER_BLOCK, Launch, named_target
 from bitlane.backends.gpu.mul_mat import blas, tiles
-from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.gpu.sim import GpuSim
-from bitlane.backends.native import KERNEL_SOURCES
 from bitlane.engine import buckets
 from bitlane.graph import Placer, Plan
 from bitlane.harness.case import Case, Inputs, random_weights
@@ -148,18 +146,3 @@ def test_every_run_gives_the_same_bits(case, gpu):
         program.run()
         results.append(np.concatenate([gpu.download(out) for out in node.outs], -1))
     np.testing.assert_array_equal(*results)
-
-
-@pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
-def test_every_kernel_compiles(arch):
-    """Each GPU takes another family of formats."""
-    device, kind = simulated(arch), {75: "Q4_K", 86: "IQ4_XS", 89: "IQ1_S", 90: "IQ3_S", 120: "IQ2_XXS"}[arch]
-    products = ((kind, 4096, 14336, 1), (kind, 512, 2048, 16, 256), (kind, 512, 512, 512), ("F16", 512, 512, 1))
-    kernels = {step.kernel for product in products for step in launches(planned(device, *product))}
-    kernels |= {instance(f"mul_mat/{name}.cu", name) for name in ("finish", "pick_rows")}
-    kernels.add(instance("mul_mat/repack.cu", "repack", kind))
-    assert {kernel.source for kernel in kernels} == {
-        f"mul_mat/{p.name}" for p in KERNEL_SOURCES.glob("gpu/mul_mat/*.cu")
-    }
-    for kernel in kernels:
-        assert b"\0\x7fELF" in Nvrtc(arch, arch).binary(kernel)

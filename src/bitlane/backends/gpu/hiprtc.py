@@ -5,8 +5,7 @@ from typing import Any
 from hip import hip, hiprtc
 
 from bitlane.backends.gpu.binding import Binding
-from bitlane.backends.gpu.device import AMD
-from bitlane.backends.gpu.rtc import RuntimeCompiler
+from bitlane.backends.gpu.rtc import RuntimeCompiler, amd_options
 
 
 class Hiprtc(RuntimeCompiler):
@@ -16,7 +15,7 @@ class Hiprtc(RuntimeCompiler):
     prelude = ("gpu/hip.h",)
 
     def __init__(self, arch: str) -> None:
-        self.options = [f"--offload-arch={arch}", f"-DBL_ARCH={AMD}", "-std=c++20", "-O3", "-fno-strict-aliasing"]
+        self.options = amd_options(arch)
         _, version = hip.hipRuntimeGetVersion()  # hiprtcVersion is that of the interface, and stays the same
         self.identity = f"hiprtc {version} {self.options}"
 

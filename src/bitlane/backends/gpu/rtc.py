@@ -5,8 +5,15 @@ from typing import Any
 
 from bitlane.backends.gpu.binding import Binding
 from bitlane.backends.gpu.compiler import Compiler, sources_of
-from bitlane.backends.gpu.device import Instance
+from bitlane.backends.gpu.device import AMD, Instance
 from bitlane.errors import BitlaneError
+
+
+def amd_options(arch: str) -> list[str]:
+    """For hipRTC, and for the clang that tests use in its place."""
+    # By default a loop with a break unrolls only up to eight turns, and its arrays then leave the registers.
+    unrolling = "-mllvm", "-unroll-max-upperbound=32"
+    return [f"--offload-arch={arch}", f"-DBL_ARCH={AMD}", "-std=c++20", "-O3", "-fno-strict-aliasing", *unrolling]
 
 
 class RuntimeCompiler(Compiler):

@@ -76,6 +76,8 @@ BL_INLINE u32 permute_bytes(u32 low, u32 high, u32 selector) {
 BL_INLINE u32 funnel_shift(u32 low, u32 high, int shift) {
 #if BL_PTX
   return __funnelshift_r(low, high, shift);  // NVRTC 13 can loop for ever on the plain expression
+#elif defined(__HIP__)
+  return __builtin_amdgcn_alignbit(high, low, shift);  // and clang may join the words through memory
 #else
   return (u64(high) << 32 | low) >> shift;
 #endif

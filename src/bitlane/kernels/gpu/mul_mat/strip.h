@@ -165,13 +165,12 @@ struct Strip {
     }
     if constexpr (F::SPAN == OCTET) {
       // The first four levels are positive, or shifted up. A sign moves its nibble's choice to the second four.
-      u32 selectors = entry(octet, book), first = book.levels[0];
+      u32 selectors = entry(octet, book), first = book.levels[0], second = book.levels[1];
       if constexpr (F::FAMILY == Family::grid)
         selectors = mask_and_merge(shift_left(signs(octet / 4), 2 - octet % 4), 0x44444444, selectors);
       else if (L::OWN_SIGNS ? record.field(octet, 1) : header.field(L::SIGNS_AT + octet, 1))
-        first = book.levels[1];
-      return {permute_bytes(first, book.levels[1], selectors),
-              permute_bytes(first, book.levels[1], add_item<u16>(0, selectors, 1, 1))};
+        first = second;
+      return {permute_bytes(first, second, selectors), permute_bytes(first, second, add_item<u16>(0, selectors, 1, 1))};
     }
   }
 
