@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bitlane.engine import buckets
+from bitlane.engine.history import LEAST_RESUMED
 from bitlane.engine.snapshots import SNAPSHOTS, SPACING
 from bitlane.errors import BitlaneError
 from bitlane.harness.check import nmse
@@ -82,9 +83,16 @@ def test_bad_options_are_refused_at_the_call(load):
 
 @pytest.mark.parametrize("name", KINDS)
 def test_later_calls_give_what_a_fresh_model_does(endless, name):
-    model, start = endless(name), prompt(70)
-    for tokens in (start, start, start + prompt(30, 1), start[:50], prompt(20, 2), []):
+    model, start = endless(name), prompt(LEAST_RESUMED + 70)
+    for tokens in (start, start, start + prompt(30, 1), start[:-20], prompt(20, 2), []):
         assert text(model, tokens) == text(endless(name), tokens)
+
+
+def test_a_short_shared_prefix_changes_no_bit(endless):
+    model, fresh = endless("qwen35-mixed"), endless("qwen35-mixed")
+    text(model, prompt(70)[:45])
+    assert text(model, prompt(70)) == text(fresh, prompt(70))
+    np.testing.assert_array_equal(model._runner.scores(), fresh._runner.scores())
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -121,7 +129,8 @@ def test_generations_may_be_interleaved_or_abandoned(endless, name):
 
 def test_an_interrupted_step_leaves_the_model_usable(endless, monkeypatch):
     model = endless("qwen35")
-    wanted = text(model, prompt(40))
+    tokens = prompt(LEAST_RESUMED + 1)
+    wanted = text(model, tokens)
     start = model._runner.start
 
     def interrupted(*args):
@@ -130,8 +139,8 @@ def test_an_interrupted_step_leaves_the_model_usable(endless, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(model._runner, "start", interrupted)
-        text(model, prompt(40))
-    assert text(model, prompt(40)) == wanted
+        text(model, tokens)
+    assert text(model, tokens) == wanted
 
 
 def test_threads_take_turns(endless):

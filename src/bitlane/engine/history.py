@@ -12,6 +12,9 @@ from bitlane.errors import OutOfMemory
 from bitlane.progress import track
 from bitlane.tensor import F32, Array
 
+# Resuming batches a prompt differently, which can change a sampled token. A shorter prefix is not worth that.
+LEAST_RESUMED = 256
+
 
 class History:
     """Every method may be cut short by Ctrl-C at any point, and leaves the next call a state that it can use."""
@@ -39,11 +42,12 @@ class History:
     def advance_to(self, tokens: Sequence[int]) -> None:
         """Resume from the longest prefix that can be had, and start on the logits after `tokens`.
 
-        The last token is a batch of its own, after a snapshot. So a repeated prompt costs one token, and gives the
-        same bits as it did before.
+        The last token is a batch of its own, after a snapshot. So a long prompt, repeated, costs one token and
+        gives the same bits as it did before.
         """
         pairs = enumerate(zip(self._tokens, tokens[:-1], strict=False))
-        self._rewind(next((i for i, (old, new) in pairs if old != new), min(len(self._tokens), len(tokens) - 1)))
+        shared = next((i for i, (old, new) in pairs if old != new), min(len(self._tokens), len(tokens) - 1))
+        self._rewind(shared if shared >= LEAST_RESUMED else 0)
         for start, end in self._batches(self._sizes(len(tokens) - 1 - len(self._tokens))):
             self._read(tokens[start:end])
             self._runner.snapshots.take(end)
