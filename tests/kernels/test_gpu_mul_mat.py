@@ -146,3 +146,13 @@ def test_every_run_gives_the_same_bits(case, gpu):
         program.run()
         results.append(np.concatenate([gpu.download(out) for out in node.outs], -1))
     np.testing.assert_array_equal(*results)
+
+
+def test_ids_may_come_from_the_previous_kernel(gpu):
+    """mat_vec starts on the ids that it finds before that kernel is done."""
+
+    def build(on):
+        ids = ops.copy(on.array(np.int32([[4, 9, 1, 9, 3, 9]]))[:, ::2], on.array(np.zeros((1, 3), np.int32)))
+        ops.mul_mat_indexed(on.weight("Q4_K", 6, 40, 768), on.normal(1, 3, 768), ids)
+
+    passes(Case("mul_mat_indexed", "fresh ids", build, cases.BOUND), gpu)

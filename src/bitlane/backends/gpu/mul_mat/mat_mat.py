@@ -1,5 +1,6 @@
 """Batches of tokens times packed weights, on f16 tensor cores. A mixture of experts is first sorted into batches."""
 
+import math
 from collections.abc import Sequence
 
 from bitlane.backends.gpu.device import KIB, WARP, Gpu, Launch, instance, launch
@@ -12,7 +13,8 @@ from bitlane.ops import MulMat, MulMatIndexed, Projection
 from bitlane.quants import BlockFormat
 from bitlane.tensor import F16, F32, I32, Tensor, ceil_div
 
-MOST_TOKENS = 128
+MOST_TOKENS = 192
+BLOCK_COST, BUSY = 0.7, 0.8
 RESIDENT_BLOCKS = {16: 4, 32: 3, 64: 2}  # for each size of batch, as mat_mat.cu's registers allow
 WARPS, BLOCK_ROWS, SORT_THREADS = 4, 128, 1024
 LEAST_CODEBOOK_ROOM, MOST_SPLITS = 8 * KIB, 16
@@ -49,14 +51,24 @@ def gate(node: Projection, device: Gpu) -> Refusal | None:
     )
 
 
+def _splits(load: float, steps: int, resident: int) -> int:
+    """Into how many parts k is best cut, given the blocks that each multiprocessor has with one."""
+
+    def cost(splits: int) -> float:
+        blocks = max(math.ceil(load * splits), BUSY * resident)
+        return blocks * (ceil_div(steps, splits) + BLOCK_COST) + 2 * (splits > 1)
+
+    return min(range(1, min(steps, MOST_SPLITS) + 1), key=cost)
+
+
 def _multiply(node: Projection, alike: Sequence[Product], device: Gpu, batched: Argument) -> list[Launch]:
     format, steps, (size, batches) = alike[0].format, tiles.steps_of(node.x.shape[-1]), _batches(node, device)
     blocks, staged = [ceil_div(product.rows, BLOCK_ROWS) for product in alike], _staged_bytes(format, size)
     room = device.target.shared_per_block
     resident = max(1, min(RESIDENT_BLOCKS[size], room // (staged + LEAST_CODEBOOK_ROOM)))
     copies, codebook_bytes = tiles.shared_codebook(format, min(32 * KIB, room // resident - staged - KIB))
-    splits = min(steps, MOST_SPLITS, resident * device.target.multiprocessors // (batches * sum(blocks)))
-    direct, written = splits <= 1 or isinstance(node, MulMatIndexed), alike
+    splits = _splits(batches * sum(blocks) / device.target.multiprocessors, steps, resident)
+    direct, written = splits == 1 or isinstance(node, MulMatIndexed), alike
     if not direct:
         written = [Product(weight, scratch(splits * out.shape[0], out.shape[1], F32)) for weight, out in alike]
     product = launch(

@@ -18,7 +18,7 @@ TOKEN_STEP_BYTES = 304
 # Every block reads the activation from L2. Past this size, a launch that shrinks it to int8 first is faster.
 MOST_FUSED_BYTES = 40 * KIB
 # A tile takes as long as its bytes and this many more, and so does a block that starts in another's wake.
-TILE_COST, LATE_START_COST = 200, 64 * KIB
+TILE_COST, LATE_START_COST = 600, 112 * KIB
 
 
 class Part(NamedTuple):
@@ -116,8 +116,8 @@ def plan(node: Projection, device: Gpu) -> list[Launch]:
                 instance("mul_mat/mat_vec.cu", "mat_vec", format, node.x.dtype, capacity, copies, WARPS, depth),
                 (sum(blocks), operands.pairs_of(node) // tokens),
                 WARPS * WARP,
-                *(operands.products(node, alike, blocks), activation, quantized, operands.routing(node)),
-                *(tiles.codebook(device, format), tokens, token_bytes, steps, slots, index > 0),
+                *(index > 0, steps, tiles.codebook(device, format), operands.routing(node)),
+                *(operands.products(node, alike, blocks), activation, quantized, tokens, token_bytes, slots),
                 shared=shared,
             )
         )

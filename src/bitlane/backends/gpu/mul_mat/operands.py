@@ -108,10 +108,8 @@ def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int]) 
         band = steps_of(weight.shape[-1]) * tile_bytes(weight.format)
         return band, band * bands_of(weight.shape[-2])
 
-    present = [
-        (product.weight, product.rows, first, count, *strides(product.weight), rows(product.out))
-        for product, first, count in zip(alike, accumulate(blocks, initial=0), blocks, strict=False)
-    ]
-    absent = [(None, 0, sum(blocks), 0, 0, 0, rows(None))] * (MOST_PRODUCTS - len(alike))
+    present = [(product.weight, product.rows, *strides(product.weight), rows(product.out)) for product in alike]
+    absent = MOST_PRODUCTS - len(alike)
     constant = all(product.weight.buffer.role is Role.WEIGHT for product in alike)
-    return *present, *absent, rows(residual_of(node)), constant
+    first_blocks = accumulate([*blocks, *[0] * absent], initial=0)
+    return constant, *first_blocks, *present, *[(None, 0, 0, 0, rows(None))] * absent, rows(residual_of(node))

@@ -7,17 +7,18 @@ namespace bitlane {
 
 // With AlignedRows, the weights are aligned too.
 template <class W, class Matrix, int ROWS, int MOST_WARPS>
-__global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1 : 4)
+__global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1 : sizeof(W) == 2 ? 4 : 3)
     dense_mat_vec(const __grid_constant__ Products products, const Activation<Matrix> activation, const Routing routing,
                   int pairs) {
   constexpr int PACKS = 8 * sizeof(W) / 16;
-  const Product& product = products.of_this_block();
-  const int first_row = (blockIdx.x - product.first_block) * ROWS, k = activation.k;
+  const Products::Place place = products.of_this_block();
+  const Product& product = place.product;
+  const int first_row = place.block * ROWS, k = activation.k;
   const int pair = lesser<int>(blockIdx.z * gridDim.y + blockIdx.y, pairs - 1), x_row = routing.x_row(pair);
   activation.prefetch();
   if (routing.ids || !products.constant) wait_for_previous_kernel();
   const int expert = routing.expert(pair);
-  const u8* matrix = product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride;
+  const u8* matrix = product.weights + routing.known_or_first(expert) * product.expert_stride;
 
   Pack<Pack<u32, 4>, PACKS> weights[ROWS];
   const auto load = [&](int column) {

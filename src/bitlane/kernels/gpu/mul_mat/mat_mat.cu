@@ -86,8 +86,9 @@ __global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32   ? 2
     mat_mat(const __grid_constant__ Products products, const Batches batches, const Routing routing,
             const StoredCodebook* codebook, int steps) {
   auto& staged = *reinterpret_cast<Staged<F, TOKENS>*>(dynamic_shared<u8>() + Codebook<F, COPIES>::BYTES);
-  const Product& product = products.of_this_block();
-  const int warp = warp_index(), lane = lane_index(), first_row = (blockIdx.x - product.first_block) * BLOCK_ROWS;
+  const Products::Place place = products.of_this_block();
+  const Product& product = place.product;
+  const int warp = warp_index(), lane = lane_index(), first_row = place.block * BLOCK_ROWS;
   const int first_step = steps * blockIdx.z / gridDim.z, last_step = steps * (blockIdx.z + 1) / gridDim.z - 1;
 
   const Codebook<F, COPIES, WARPS * WARP> book(codebook);
@@ -99,8 +100,7 @@ __global__ void __launch_bounds__(WARPS* WARP, TOKENS > 32   ? 2
 #pragma unroll
   for (int band = 0; band < BANDS; ++band) {  // those past the end repeat the last
     const int index = lesser<int>(first_row / TILE_ROWS + warp * BANDS + band, int(product.rows - 1) / TILE_ROWS);
-    tiles[band] =
-        product.weights + (routing.knows(expert) ? expert : 0) * product.expert_stride + index * product.row_stride;
+    tiles[band] = product.weights + routing.known_or_first(expert) * product.expert_stride + index * product.row_stride;
   }
   const auto ask_for_tiles = [&](u32 step) {
 #pragma unroll

@@ -21,9 +21,9 @@ BL_INLINE float row_factor(const Source& activation, const TokenStep* token, int
 // there, so it need not wait until its end, and then only so that the next kernel can rely on both.
 template <class F, class X, int TOKENS, int COPIES, int WARPS, int DEPTH>
 __global__ void BL_REGISTERS(Sums<F, TOKENS>::PASSES > 1 ? 112 : 80)
-    mat_vec(const __grid_constant__ Products products, const Activation<AlignedRows<X> > activation,
-            const u8* quantized, const Routing routing, const StoredCodebook* codebook, int given_tokens,
-            int token_bytes, int steps, int slots, int follows) {
+    mat_vec(int follows, int steps, const StoredCodebook* codebook, const Routing routing,
+            const __grid_constant__ Products products, const Activation<AlignedRows<X> > activation,
+            const u8* quantized, int given_tokens, int token_bytes, int slots) {
   if (follows) release_next_kernel();
   const Codebook<F, COPIES, WARPS * WARP> book(codebook);
   using Weights = Stream<F, WARPS, DEPTH>;
@@ -34,15 +34,18 @@ __global__ void BL_REGISTERS(Sums<F, TOKENS>::PASSES > 1 ? 112 : 80)
   const auto steps_of = [&](int token) {
     return reinterpret_cast<TokenStep*>(x + lesser<u32>(token, tokens - 1) * token_bytes);
   };
-  const Product& product = products.of_this_block();
+  const Products::Place place = products.of_this_block();
+  const Product& product = place.product;
 
+  if (!follows && !(products.constant && routing.can_guess())) wait_for_previous_kernel();
+  const int guess = routing.expert(blockIdx.y);
+  Weights weights(place, steps, rings);
+  weights.start(routing.known_or_first(guess));
   if (!quantized) activation.prefetch();
-  if (!follows && (routing.ids || !products.constant)) wait_for_previous_kernel();
-  const int expert = routing.expert(blockIdx.y);
-  Weights weights(product, routing.knows(expert) ? expert : 0, steps, rings);
   book.share();
   if (!follows) wait_for_previous_kernel();
   release_next_kernel();
+  const int expert = routing.expert(blockIdx.y);
 
   // Outside the main loop, a team of warps looks after each token.
   constexpr int TEAMS = TOKENS > 4 ? 8 : TOKENS, TEAM_WARPS = WARPS / TEAMS;
@@ -61,6 +64,11 @@ __global__ void BL_REGISTERS(Sums<F, TOKENS>::PASSES > 1 ? 112 : 80)
 #pragma unroll 1
     for (int step = member; step < steps; step += TEAM_WARPS)
       steps_of(my_token)[step].fill(activation, first_x + my_token, step);
+  }
+  if (expert != guess) {
+    wait_for_copies<0>();
+    sync_warp();
+    weights.start(routing.known_or_first(expert));
   }
   __syncthreads();
 

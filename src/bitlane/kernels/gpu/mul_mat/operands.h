@@ -154,26 +154,31 @@ struct Activation {
   }
 };
 
-// A weight and its out. It has the launch's blocks from first_block on, along x.
+// A weight and its out.
 struct Product {
   const u8* weights;
-  i64 rows, first_block, blocks;
-  i64 row_stride, expert_stride;  // in bytes; packed weights count whole rows of tiles
+  i64 rows, row_stride, expert_stride;  // strides are in bytes; packed weights count whole rows of tiles
   Rows out;
 };
 
-// The weights of one type that share an activation.
+// The weights of one type that share an activation. They take the launch's blocks in turn, along x.
 struct Products {
   static constexpr int MOST = 4;
+  i64 constant;  // no kernel writes the weights, so they may be read before the wait
+  i64 first_blocks[MOST + 1];
   Product of[MOST];
   Rows residual;
-  i64 constant;  // no kernel writes the weights, so they may be read before the wait
 
-  BL_INLINE const Product& of_this_block() const {
+  struct Place {
+    const Product& product;
+    u32 block, blocks;  // this one's number among the product's
+  };
+
+  BL_INLINE Place of_this_block() const {
     int index = 0;
 #pragma unroll
-    for (int i = 1; i < MOST; ++i) index += blockIdx.x >= u32(of[i].first_block);
-    return of[index];
+    for (int i = 1; i < MOST; ++i) index += blockIdx.x >= u32(first_blocks[i]);
+    return {of[index], blockIdx.x - u32(first_blocks[index]), u32(first_blocks[index + 1] - first_blocks[index])};
   }
 };
 
@@ -183,7 +188,10 @@ struct Routing {
   i64 experts, pairs_per_x;
 
   BL_INLINE int x_row(int pair) const { return ids ? pair / int(pairs_per_x) : pair; }
-  BL_INLINE int expert(int pair) const { return ids ? ids[pair] : 0; }
+  BL_INLINE int expert(int pair) const { return ids ? static_cast<const volatile i32*>(ids)[pair] : 0; }
+  BL_INLINE int known_or_first(int expert) const { return knows(expert) ? expert : 0; }
+  // Where each pair has its own x, the ids are most likely older than the previous kernel, which made that x.
+  BL_INLINE bool can_guess() const { return !ids || pairs_per_x == 1; }
   BL_INLINE bool knows(int expert) const { return u32(expert) < u32(experts); }
 };
 

@@ -19,20 +19,23 @@ struct Stream {
   const int steps, warp = warp_index();
   int first_row, rows;  // of the block
   int share, left;      // tiles: of any warp, and those that this one has yet to use
-  const u8* next;       // the tile to ask for
+  const Product& product;
+  i64 offset;      // of this warp's first tile in a matrix
+  const u8* next;  // the tile to ask for
   u8* ring;
 
   // `rings` is BYTES of shared memory.
-  BL_INLINE Stream(const Product& product, int expert, int steps, u8* rings)
-      : steps(steps), ring(rings + warp * TILE_BYTES) {
-    const u32 bands = ceil_div<u32>(product.rows, TILE_ROWS), blocks = product.blocks,
-              block = blockIdx.x - product.first_block;
-    const int each = bands / blocks, more = bands - each * blocks;
-    const int first_band = each * block + lesser<int>(block, more), my_bands = each + (block < more);
+  BL_INLINE Stream(Products::Place place, int steps, u8* rings)
+      : steps(steps), product(place.product), ring(rings + warp * TILE_BYTES) {
+    const u32 bands = ceil_div<u32>(product.rows, TILE_ROWS), each = bands / place.blocks, more = bands % place.blocks;
+    const int first_band = each * place.block + lesser(place.block, more), my_bands = each + (place.block < more);
     first_row = first_band * TILE_ROWS, rows = lesser<int>(my_bands * TILE_ROWS, product.rows - first_row);
     share = ceil_div<u32>(my_bands * steps, WARPS), left = lesser(share, my_bands * steps - warp * share);
-    next =
-        product.weights + expert * product.expert_stride + first_band * product.row_stride + warp * share * TILE_BYTES;
+    offset = first_band * product.row_stride + warp * share * TILE_BYTES;
+  }
+
+  BL_INLINE void start(int expert) {
+    next = product.weights + expert * product.expert_stride + offset;
 #pragma unroll
     for (int place = 0; place < DEPTH; ++place) ask(place, place < left);
     next += DEPTH * TILE_BYTES;

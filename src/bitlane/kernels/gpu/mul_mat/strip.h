@@ -54,14 +54,15 @@ struct Record {
   BL_INLINE u32 field(int first, int width) const { return window(first, width) & ((1u << width) - 1); }
 };
 
-// A warp starts copying a tile to shared memory.
+// A warp starts copying a tile to shared memory. Its lanes line up with cache lines, not with the tile: eight lanes
+// that straddle two lines would double the requests to L2.
 template <class F>
 BL_INLINE void copy_tile(u8* shared, const u8* global, bool wanted = true) {
-  constexpr int BYTES = Layout<F>::BYTES, AT_ONCE = 16 * WARP;
-  const u32 mine = 16 * lane_index();
+  constexpr int BYTES = Layout<F>::BYTES, LINE = 128, MOST_SKEW = BYTES % LINE ? LINE - 16 : 0;
+  const int mine = 16 * lane_index() - (MOST_SKEW ? u32(u64(global)) % LINE : 0);
 #pragma unroll
-  for (int at = 0; at < BYTES; at += AT_ONCE)
-    copy_async_if(wanted & (mine < BYTES - at), shared + mine + at, global + mine + at);
+  for (int at = 0; at < BYTES + MOST_SKEW; at += 16 * WARP)
+    copy_async_if(wanted & (u32(mine + at) < BYTES), shared + mine + at, global + mine + at);
 }
 
 // As the plan lays a codebook out: 16 bytes of levels or masks that byte permutes pick from, then a word for each code.
