@@ -17,7 +17,7 @@ MOST_BANDS = 64  # of a block, to bound its partial sums
 TOKEN_STEP_BYTES = 304
 # Every block reads the activation from L2. Past this size, a launch that shrinks it to int8 first is faster.
 MOST_FUSED_BYTES = 40 * KIB
-# A tile takes as long as its bytes and this many more, and so does a block that starts in another's wake.
+# Times, as bytes that a block could stream: what a tile takes besides its own, and how late a following launch starts.
 TILE_COST, LATE_START_COST = 600, 112 * KIB
 
 

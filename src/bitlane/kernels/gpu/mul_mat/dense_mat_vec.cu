@@ -7,7 +7,9 @@ namespace bitlane {
 
 // With AlignedRows, the weights are aligned too.
 template <class W, class Matrix, int ROWS, int MOST_WARPS>
-__global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1 : sizeof(W) == 2 ? 4 : 3)
+__global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
+                                                    : sizeof(W) == 2      ? 4
+                                                                          : 3)
     dense_mat_vec(const __grid_constant__ Products products, const Activation<Matrix> activation, const Routing routing,
                   int pairs) {
   constexpr int PACKS = 8 * sizeof(W) / 16;

@@ -15,7 +15,6 @@ struct Quantized {
 };
 
 // Four lanes share a scale. A NaN or an infinity among their values makes it one too.
-
 BL_INLINE Quantized quantize(const Floats& values) {
   float largest = 1e-30f;
 #pragma unroll

@@ -1,9 +1,9 @@
 // How packed weights lie in a GPU's memory. One rule gives every format its layout, with no spare bits.
 //
 // A matrix is cut into tiles of 8 rows by 256 weights, which follow each other along the rows. Four lanes share a
-// row of a tile: of each group of 32 weights, part p has the octet 8p to 8p + 7. That is how tensor cores take int8
-// operands, and dp4a does not mind. A tile is 32 records, with the codes and signs of each lane's eight octets, then 8
-// headers, with each row's scales. Both are stored as planes of up to 16 bytes an owner, so every load is coalesced.
+// row of a tile: of each group of 32 weights, part p has the octet 8p to 8p + 7. That is how tensor cores take their
+// operands. A tile is 32 records, with the codes and signs of each lane's eight octets, then 8 headers, with each
+// row's scales. Both are stored as planes of up to 16 bytes an owner, so neighbours read neighbouring bytes.
 #pragma once
 
 #include "formats/decode.h"
@@ -41,6 +41,7 @@ struct Layout {
   static constexpr int CODES_AT = OWN_SIGNS * OCTETS * F::SIGN_BITS;
   static constexpr int RECORD_BYTES = (CODES_AT + CODES * F::CODE_BITS) / 8;
 
+  // IQ3_S keeps the ninth bits of its codes apart.
   static constexpr bool SPLIT_CODES = F::SPAN == 4 && F::CODE_BITS == 9;
   // A linear code of 3, 5 or 6 bits is cut in two slices, whose widths are powers of two.
   static constexpr int LOW_SLICE = F::CODE_BITS >= 8 ? 8 : F::CODE_BITS >= 4 ? 4 : 2;
@@ -80,5 +81,16 @@ struct Layout {
   }
   static BL_INLINE constexpr int sign_bit(int octet, int n) { return (octet / 4 * F::SIGN_BITS + n) * 4 + octet % 4; }
 };
+
+// A warp starts copying a tile to shared memory. Its lanes line up with cache lines, not with the tile: eight lanes
+// that straddle two lines would double the requests to L2.
+template <class F>
+BL_INLINE void copy_tile(u8* shared, const u8* global, bool wanted = true) {
+  constexpr int BYTES = Layout<F>::BYTES, LINE = 128, MOST_SKEW = BYTES % LINE ? LINE - 16 : 0;
+  const int mine = 16 * lane_index() - (MOST_SKEW ? u32(u64(global)) % LINE : 0);
+#pragma unroll
+  for (int at = 0; at < BYTES + MOST_SKEW; at += 16 * WARP)
+    copy_async_if(wanted & (u32(mine + at) < BYTES), shared + mine + at, global + mine + at);
+}
 
 }  // namespace bitlane

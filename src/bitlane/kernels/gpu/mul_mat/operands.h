@@ -111,26 +111,16 @@ struct Activation {
 
   BL_INLINE int norm_column(int column) const { return head ? column & (int(head) - 1) : column; }
 
-  struct Loaded {
-    Floats x, gate, norm;
-  };
-
-  BL_INLINE Loaded load(int row, int first) const {
-    Loaded loaded;
-    loaded.x = x.get_eight(row, first, k);
-    if (gate) loaded.gate = gate.get_eight(row, first, k);
-    if (norm && is_same<Matrix, Rows>) loaded.norm = load_eight(norm + norm_column(first), int(k) - first);
-    if (norm && !is_same<Matrix, Rows>) loaded.norm = AlignedRows<f32>::eight(norm, norm_column(first), k);
-    return loaded;
-  }
-
   // Eight values from `first`, lacking row_factor. The lanes of a warp ask for 256 in a row.
-  BL_INLINE Floats eight(const Loaded& loaded, int first, float& squares) const {
-    Floats values = loaded.x;
+  BL_INLINE Floats eight(int row, int first, float& squares) const {
+    Floats values = x.get_eight(row, first, k), gates;
+    if (gate) gates = gate.get_eight(row, first, k);
     if (norm) {
+      const Floats weights = is_same<Matrix, Rows> ? load_eight(norm + norm_column(first), int(k) - first)
+                                                   : AlignedRows<f32>::eight(norm, norm_column(first), k);
       float mine = 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) mine += values[i] * values[i], values[i] *= loaded.norm[i];
+      for (int i = 0; i < 8; ++i) mine += values[i] * values[i], values[i] *= weights[i];
       if (first < int(k)) squares += mine;
       if (head) {
         for (int lanes = 1; lanes < int(head) / 8; lanes *= 2) mine += shuffle_xor(mine, lanes);
@@ -141,12 +131,10 @@ struct Activation {
     }
     if (gate) {
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] *= silu(loaded.gate[i]);
+      for (int i = 0; i < 8; ++i) values[i] *= silu(gates[i]);
     }
     return values;
   }
-
-  BL_INLINE Floats eight(int row, int first, float& squares) const { return eight(load(row, first), first, squares); }
 
   // The product is linear, so a whole row's norm can wait until its end.
   BL_INLINE float row_factor(float squares) const {
@@ -189,10 +177,11 @@ struct Routing {
 
   BL_INLINE int x_row(int pair) const { return ids ? pair / int(pairs_per_x) : pair; }
   BL_INLINE int expert(int pair) const { return ids ? static_cast<const volatile i32*>(ids)[pair] : 0; }
-  BL_INLINE int known_or_first(int expert) const { return knows(expert) ? expert : 0; }
-  // Where each pair has its own x, the ids are most likely older than the previous kernel, which made that x.
-  BL_INLINE bool can_guess() const { return !ids || pairs_per_x == 1; }
   BL_INLINE bool knows(int expert) const { return u32(expert) < u32(experts); }
+  BL_INLINE int known_or_first(int expert) const { return knows(expert) ? expert : 0; }
+  // Whether to start on the ids that are there before the wait, and check them after it. Where each pair has its own x,
+  // they are most likely older than the previous kernel, which made that x.
+  BL_INLINE bool can_guess() const { return !ids || pairs_per_x == 1; }
 };
 
 }  // namespace bitlane

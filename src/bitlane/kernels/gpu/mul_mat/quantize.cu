@@ -6,9 +6,8 @@ namespace bitlane {
 template <class X>
 __global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedRows<X> > activation, int steps) {
   release_next_kernel();
-  const int step = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP,
-            column = step * TILE_WIDTH + lane_index() * OCTET;
-  if (activation.norm) prefetch_to_l2(activation.norm + activation.norm_column(lesser<int>(column, activation.k - 1)));
+  const int step = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
+  if (blockIdx.x == 0) activation.prefetch();
   wait_for_previous_kernel();
   if (step >= steps) return;
   TokenStep& mine = reinterpret_cast<TokenStep*>(out + blockIdx.y * row_bytes)[step];

@@ -1,8 +1,9 @@
-// A lane's share of a tile, in registers, and how it decodes to int8 levels and scales.
+// A strip is a lane's share of a tile, in registers. This is how it decodes to int8 levels and scales.
 //
 // Callers unroll their loops over octets, so every bit position here is a constant.
 #pragma once
 
+#include "gpu/mul_mat/codebook.h"
 #include "gpu/mul_mat/layout.h"
 
 namespace bitlane {
@@ -11,6 +12,7 @@ using Octet = Pack<u32, 2>;  // eight signed bytes
 
 BL_INLINE u32 shift_left(u32 word, int count) { return count >= 0 ? word << count : word >> -count; }
 
+// A lane's record or a row's header, gathered from its planes.
 template <int BYTES, int OWNERS>
 struct Record {
   static constexpr int WORDS = (BYTES + 3) / 4;
@@ -54,62 +56,6 @@ struct Record {
   BL_INLINE u32 field(int first, int width) const { return window(first, width) & ((1u << width) - 1); }
 };
 
-// A warp starts copying a tile to shared memory. Its lanes line up with cache lines, not with the tile: eight lanes
-// that straddle two lines would double the requests to L2.
-template <class F>
-BL_INLINE void copy_tile(u8* shared, const u8* global, bool wanted = true) {
-  constexpr int BYTES = Layout<F>::BYTES, LINE = 128, MOST_SKEW = BYTES % LINE ? LINE - 16 : 0;
-  const int mine = 16 * lane_index() - (MOST_SKEW ? u32(u64(global)) % LINE : 0);
-#pragma unroll
-  for (int at = 0; at < BYTES + MOST_SKEW; at += 16 * WARP)
-    copy_async_if(wanted & (u32(mine + at) < BYTES), shared + mine + at, global + mine + at);
-}
-
-// As the plan lays a codebook out: 16 bytes of levels or masks that byte permutes pick from, then a word for each code.
-// That word is four magnitudes, or eight nibbles that pick levels.
-struct StoredCodebook {
-  // The same for every lane. If the compiler could tell, it would hold them as uniforms, and copy them at every use.
-  Pack<u32, 4> levels[WARP];
-  u32 entries[1];
-};
-
-// With 32 copies of each entry, every lane reads a shared memory bank of its own.
-// A single copy is read where it lies, and more are at the start of dynamic shared memory.
-template <class F, int COPIES, int THREADS = WARP>
-struct Codebook {
-  static constexpr int ENTRIES = F::SPAN > 1 ? 1 << F::CODE_BITS : 0, BYTES = COPIES > 1 ? 4 * ENTRIES * COPIES : 0;
-  static constexpr int ENTRY_SHIFT = COPIES == 32 ? 7 : COPIES == 16 ? 6 : COPIES == 8 ? 5 : COPIES == 4 ? 4 : 2;
-  static constexpr int ROUNDS = COPIES > 1 ? (ENTRIES + THREADS - 1) / THREADS : 0;
-  Pack<u32, 4> levels;
-  const u32* entries;
-  u32 mine[ROUNDS + 1];
-
-  // Only starts the loads, so that they can go ahead of the weights'.
-  BL_INLINE Codebook(const StoredCodebook* stored) : entries(COPIES > 1 ? dynamic_shared<u32>() : stored->entries) {
-    if constexpr (F::FAMILY == Family::table || F::SPAN > 1) levels = stored->levels[lane_index()];
-#pragma unroll
-    for (int i = 0; i < ROUNDS; ++i) mine[i] = stored->entries[lesser<u32>(i * THREADS + threadIdx.x, ENTRIES - 1)];
-  }
-
-  // A barrier must follow.
-  BL_INLINE void share() const {
-    constexpr u32 PACKS = (COPIES + 3) / 4;
-#pragma unroll
-    for (u32 round = 0, code = threadIdx.x; round < ROUNDS && code < ENTRIES; ++round, code += THREADS) {
-#pragma unroll
-      for (u32 i = 0; i < PACKS; ++i)  // neighbours start at different banks
-        dynamic_shared<Pack<u32, 4> >()[code * PACKS + (i + code * PACKS / 8) % PACKS] = {mine[round], mine[round],
-                                                                                          mine[round], mine[round]};
-    }
-  }
-
-  // The lane's copy of entry n is at own_offset() + (n << ENTRY_SHIFT).
-  static BL_INLINE u32 own_offset() { return threadIdx.x % COPIES * 4; }
-  BL_INLINE u32 entry(u32 offset) const {
-    return *reinterpret_cast<const u32*>(reinterpret_cast<const u8*>(entries) + offset);
-  }
-};
-
 // A weight is unit() * scale(group) * its level + min_unit() * min(group), where a group is F::GROUP weights.
 // Scales and mins are integers where a block fills the tile's row, and floats where blocks are small.
 template <class F>
@@ -133,9 +79,7 @@ struct Strip {
   // Of group `group + next`. The first is a constant, and the second is at most 3 and may differ between lanes.
   BL_INLINE auto scale(int group, int next) const {
     int scale = 1;
-    if constexpr (F::SCALE_BITS > 0) {
-      scale = F::scale_value(item(L::SCALES_AT, F::SCALE_BITS, group, next));
-    }
+    if constexpr (F::SCALE_BITS > 0) scale = F::scale_value(item(L::SCALES_AT, F::SCALE_BITS, group, next));
     if constexpr (ONE_BLOCK)
       return scale;
     else
@@ -247,8 +191,7 @@ struct Strip {
   }
 
   // 0xFF for each negative weight of a quad. Three bits of a nibble need no shift: they pick from eight masks that
-  // depend on the wanted bit alone. NVIDIA's reading of the fourth bit, to spread a byte's sign, leaves a mask as it
-  // is.
+  // depend on the wanted bit alone. On NVIDIA the fourth bit spreads a byte's sign, which leaves a mask alone.
   static BL_INLINE u32 negative(u32 signs, int bit, int quad, const Pack<u32, 4>& masks) {
     if (bit == 3) return spread_top_bits(signs << (4 - 4 * quad));
     return permute_bytes(bit == 2 ? 0 : masks[bit], bit == 2 ? ~0u : masks[bit], signs >> 16 * quad);
