@@ -4,13 +4,15 @@
 #pragma once
 
 #define __grid_constant__  // parameters are always read where they lie
+// HIP reads the second bound as waves for each SIMD, where CUDA means blocks for each multiprocessor.
+#undef __launch_bounds__
+#define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 
 #ifndef __HIPCC_RTC__
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
 #define __forceinline__ inline __attribute__((always_inline))
-#define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 
 struct Extents {
   unsigned x, y, z;

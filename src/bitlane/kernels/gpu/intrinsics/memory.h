@@ -58,6 +58,13 @@ BL_INLINE T load_streaming(const T* from) {
     return *from;
 }
 
+// Later loads stay below this. In long unrolled code, AMD's compiler starts so many at once that registers spill.
+BL_INLINE void hold_back_loads() {
+#ifdef __HIP__
+  __builtin_amdgcn_sched_barrier(0);
+#endif
+}
+
 // Asks for the 128-byte line at `address`.
 BL_INLINE void prefetch_to_l2(const void* address) {
 #if BL_PTX

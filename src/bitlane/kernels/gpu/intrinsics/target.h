@@ -16,9 +16,9 @@
 
 // In place of __launch_bounds__, for a kernel that must leave registers for its neighbours in the stream.
 #if BL_PTX
-#define BL_REGISTERS(...) __maxnreg__((__VA_ARGS__))
+#define BL_REGISTERS(threads, ...) __maxnreg__((__VA_ARGS__))
 #else
-#define BL_REGISTERS(...) __launch_bounds__(1024)
+#define BL_REGISTERS(threads, ...) __launch_bounds__(threads)
 #endif
 
 namespace bitlane {

@@ -79,6 +79,7 @@ BL_INLINE void make_matrices(HeadChunk& record, const Products& products, float 
   float solved[CHUNK] = {};  // by forward substitution
 #pragma unroll
   for (int row = 0; row < CHUNK; ++row) {
+    hold_back_loads();
     float rest = row == lane;
 #pragma unroll
     for (int before = 0; before < row; before += 4) {

@@ -20,7 +20,7 @@ BL_INLINE float row_factor(const Source& activation, const TokenStep* token, int
 // A launch that `follows` another of the same node runs beside it. That one let it start only once the activation was
 // there, so it need not wait until its end, and then only so that the next kernel can rely on both.
 template <class F, class X, int TOKENS, int COPIES, int WARPS, int DEPTH>
-__global__ void BL_REGISTERS(Sums<F, TOKENS>::PASSES > 1 ? 112 : 80)
+__global__ void BL_REGISTERS(WARPS* WARP, Sums<F, TOKENS>::PASSES > 1 ? 112 : 80)
     mat_vec(int follows, int steps, const StoredCodebook* codebook, const Routing routing,
             const __grid_constant__ Products products, const Activation<AlignedRows<X> > activation,
             const u8* quantized, int given_tokens, int token_bytes, int slots) {
