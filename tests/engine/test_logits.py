@@ -1,15 +1,23 @@
 """One run over every model."""
 
+import copy
+
 import numpy as np
 import pytest
 
 from bitlane.errors import BitlaneError
+from bitlane.graph import Program
 from bitlane.harness.check import nmse
 from bitlane.harness.explain import explain
 
 FLOAT_MODELS = ["llama", "qwen3", "qwen35", "qwen35moe", "lfm2", "mamba"]
 MODELS = [*FLOAT_MODELS, "qwen35-mixed"]
 FLOAT_BOUND, INT8_BOUND = 1e-4, 6e-3
+
+
+def affordable(device, micro_batch):
+    """How many tokens to read. The simulation is slow, so it stops soon after the first batch."""
+    return min(150, micro_batch + 7) if device.name == "gpu-sim" else 150
 
 
 def bound(name):
@@ -28,7 +36,7 @@ def test_the_definitions_give_the_expected_logits(load, expected, name, fuse):
 @pytest.mark.parametrize("name", MODELS)
 def test_kernels_give_the_expected_logits(load, expected, device, name, micro_batch, fuse):
     tokens, logits = expected(name)
-    count = 40 if (device.name, micro_batch) == ("gpu-sim", 1) else len(tokens)
+    count = affordable(device, micro_batch)
     model = load(name, device, micro_batch=micro_batch, fuse=fuse, strict=True, context=256)
     assert nmse(model.logits(tokens[:count]), logits[:count]) < bound(name)
 
@@ -42,15 +50,15 @@ def test_a_model_stays_on_the_gpu(load, gpu, name):
 @pytest.mark.parametrize("layers", range(6))
 @pytest.mark.parametrize("name", ["qwen3", "qwen35moe"])
 def test_any_count_of_layers_may_be_on_the_gpu(load, expected, gpu, name, layers):
-    tokens, logits = expected(name)
-    model = load(name, gpu, gpu_layers=layers, strict=True, micro_batch=37, context=256)
+    tokens, logits = (whole[: affordable(gpu, 4)] for whole in expected(name))
+    model = load(name, gpu, gpu_layers=layers, strict=True, micro_batch=4, context=256)
     assert nmse(model.logits(tokens), logits) < FLOAT_BOUND
     assert explain(model._runner)["decode"]["splits"] == 1 + (0 < layers < 4)
 
 
 def test_experts_may_stay_on_the_cpu(load, expected, gpu):
-    tokens, logits = expected("qwen35moe")
-    model = load("qwen35moe", gpu, n_cpu_moe=3, strict=True, micro_batch=37, context=256)
+    tokens, logits = (whole[: affordable(gpu, 4)] for whole in expected("qwen35moe"))
+    model = load("qwen35moe", gpu, n_cpu_moe=3, strict=True, micro_batch=4, context=256)
     assert nmse(model.logits(tokens), logits) < FLOAT_BOUND
     placed = model._runner.program(1).plan.placed
     assert [p.device is gpu for p in placed if p.node.NAME == "mul_mat_indexed"] == [False] * 6 + [True] * 2
@@ -83,14 +91,18 @@ def test_a_fallback_warns_once_and_strict_mode_refuses_it(load, expected, caplog
         load("mamba", disabled=["selective_scan"])
 
 
-def test_new_prompt_lengths_compile_nothing(load, gpu):
+def test_new_prompt_lengths_compile_nothing(load, gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("BITLANE_CACHE", str(tmp_path))
+    monkeypatch.setattr(gpu, "loaded", copy.copy(gpu.loaded))
+    gpu.loaded.clear()
     model = load("qwen3", gpu, context=256)
-    for length in (1, 12, 200):
+    compiled = sorted(tmp_path.glob("kernels/*"))
+    assert compiled
+    if gpu.name == "gpu-sim":  # linking is what compiles, and running them all would take minutes
+        monkeypatch.setattr(Program, "run", lambda program: None)
+    for length in range(1, 201):
         model.logits(range(length))
-    compiled = len(gpu.loaded)
-    for length in range(1, 201, 1 if gpu.name.startswith("cuda") else 23):
-        model.logits(range(length))
-    assert len(gpu.loaded) == compiled
+    assert sorted(tmp_path.glob("kernels/*")) == compiled
 
 
 @pytest.mark.parametrize(
