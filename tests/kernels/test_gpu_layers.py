@@ -40,7 +40,8 @@ def strided_top_k(period):
 AWKWARD = [
     layers.rms_norm(3, 3, 101),
     layers.rope(5, 3, 100, 38, 1_000_000, adjacent=False),
-    layers.attention(5, 10, 2, 96, 290, gate=True),
+    *(layers.attention(n, 10, 2, 96, 290, gate=True) for n in (5, 20)),
+    layers.attention(70, 1, 1, 192, 100),
     *(layers.conv_update(n, 131, "lfm2") for n in (3, 16, 17)),
     *(layers.delta_rule(n, 1, 5, 32) for n in (7, 8, 32, 33)),
     *(layers.selective_scan(n, 20) for n in (3, 4, 32, 33)),
@@ -114,7 +115,8 @@ def test_attention_takes_no_more_scratch_as_the_context_grows(tokens):
         plan = plan_of(layers.attention(tokens, 16, 4, 256, depth), simulated("sm_90"))
         (placed,) = plan.placed
         operands = {operand.buffer for _, operand in placed.node.operands()}
-        return sum(buffer.nbytes for step in plan.steps[placed] for buffer in set(step.buffers()) - operands)
+        touched = {buffer for step in plan.steps[placed] for buffer in step.buffers()}
+        return sum(buffer.nbytes for buffer in touched - operands)
 
     assert scratch(2**20) == scratch(2**14) < 10e6
 

@@ -1,8 +1,6 @@
 """Arguments that the layer kernels share. kernels/gpu/layers/operands.h has their other side."""
 
-import numpy as np
 
-from bitlane.backends.gpu.device import Gpu
 from bitlane.backends.steps import Argument
 from bitlane.tensor import F16, Tensor, round_up
 
@@ -28,8 +26,3 @@ def vector_width(*operands: Tensor | None) -> int:
 def matrix_bytes(height: int, width: int) -> int:
     """Of a Matrix in tiles.h."""
     return height * round_up(width, STRIP) * F16.itemsize
-
-
-def arrival_counters(device: Gpu) -> Tensor:
-    """One for each multiprocessor. Every launch leaves them at zero, so all that run on one stream can share them."""
-    return device.constant("arrival counters", lambda: np.zeros(device.target.multiprocessors, np.int32))

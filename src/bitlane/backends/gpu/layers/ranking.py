@@ -2,9 +2,11 @@
 
 import math
 
+import numpy as np
+
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
-from bitlane.backends.gpu.layers.operands import arrival_counters, rows
+from bitlane.backends.gpu.layers.operands import rows
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.ops.top_k import MAX_CANDIDATES
 from bitlane.tensor import I32, U8, Tensor, ceil_div
@@ -45,7 +47,9 @@ def _plan_top_k(node: ops.TopK, device: Gpu) -> list[Launch]:
     vocabulary, owned = node.logits.size, _owned(node.logits.size)
     blocks = ceil_div(vocabulary, owned * TOP_K_THREADS)
     lists = Tensor.empty((blocks, MAX_CANDIDATES, CANDIDATE_BYTES), U8)
-    operands = (node.scores, node.ids, node.logits, node.penalties, lists, arrival_counters(device))
+    # Every launch leaves it at zero, so all that run on one stream can share it.
+    arrivals = device.constant("top_k arrivals", lambda: np.zeros(1, np.int32))
+    operands = (node.scores, node.ids, node.logits, node.penalties, lists, arrivals)
     kernel, shared = instance("layers/top_k.cu", "top_k", owned), owned * TOP_K_THREADS // 2 * CANDIDATE_BYTES
     return [launch(kernel, blocks, TOP_K_THREADS, *operands, vocabulary, node.ids.size, shared=shared)]
 

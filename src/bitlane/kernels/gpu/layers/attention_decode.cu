@@ -7,7 +7,7 @@
 namespace bitlane {
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int MERGED_AT_ONCE = 12, PAST_ALL_KEYS = 1 << 30;
+constexpr int SHORT_CONTEXT = 256, PAST_ALL_KEYS = 1 << 30;
 
 template <int SIZE, class Keys>
 BL_INLINE Sums score(const Matrix<TILE, SIZE>& queries, const Keys& keys, int first_key) {
@@ -38,32 +38,34 @@ BL_INLINE void agree_on_highest(float (&highest)[2], const Sums& scores, Pack<fl
   }
 }
 
-template <int SIZE, int GROUP, int BATCH, int SLOTS, int MOST_UNSPLIT>
+template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN>
 __global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_constant__ AttentionOperands<SIZE> io) {
   constexpr int OWN_TILES = ceil_div(SIZE, WARPS * TILE), LINE = 128 / sizeof(f16);
-  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, MOST_UNSPLIT>;
+  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN>;
   struct Shared {
     typename Block::Batch ring[SLOTS];
     Matrix<TILE, SIZE> queries;
     Matrix<TILE, WARPS * TILE> weights;
     Pack<float, WARPS> highest_of_warps[TILE];
-    Part<SIZE> parts[TILE];
   };
   Shared& shared = *dynamic_shared<Shared>();
   Block block{io, shared.ring};
   const int own = threadIdx.x / WARP * TILE;  // this warp's first key, and its first column
 
   release_next_kernel();
-  if (blockIdx.z == 0)
-#pragma unroll 1
-    for (int line = threadIdx.x * LINE; line < BATCH * SIZE; line += THREADS * LINE)
-      prefetch_to_l2(io.keys[blockIdx.x] + line), prefetch_to_l2(io.values[blockIdx.x] + line);
+  // The position is not known yet. If the context is short, these are the keys that this split will get.
+  if (const int line = threadIdx.x * LINE; (blockIdx.z + 1) * RUN <= SHORT_CONTEXT && line < RUN * SIZE) {
+    const int offset = blockIdx.z * RUN * SIZE + line;
+    prefetch_to_l2(io.keys[blockIdx.x] + offset), prefetch_to_l2(io.values[blockIdx.x] + offset);
+  }
   wait_for_previous_kernel();
 
   const int position = *io.position;
-  const auto queries = block.template load_rows<TILE>(io.q), gates = block.template load_rows<TILE>(io.gate);
+  Pack<float, 8> queries[ceil_div(TILE, Block::STEP)];
+  block.template sweep<TILE>(block.rows,
+                             [&](int n, int row) { queries[n] = load<8>(block.row_in(io.q, row) + block.column); });
   if (!block.start(position)) return;
-  block.template sweep<TILE>(0, block.rows, [&](int n, int row) {
+  block.template sweep<TILE>(block.rows, [&](int n, int row) {
     store(shared.queries.at(row, block.column), to_halves(queries[n], Block::score_scale()));
   });
 
@@ -75,7 +77,7 @@ __global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_cons
     const int count = block.keys_in(turn);
     Sums scores[1] = {};
     if (own < count) scores[0] = score(shared.queries, keys, own);
-    block.mask(scores, own < count ? block.first_key(turn) + own : PAST_ALL_KEYS, 0);
+    block.mask(scores, 0, own < count ? block.first_key(turn) + own : PAST_ALL_KEYS);
 
     const float before[2] = {highest[0], highest[1]};
     agree_on_highest(highest, scores[0], shared.highest_of_warps);
@@ -92,9 +94,9 @@ __global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_cons
     const auto& values = block.take(turn + 1);
     block.refill(turn + 1);
 #pragma unroll 1
-    for (int first = 0; first < count; first += Block::RUN) {
+    for (int first = 0; first < count; first += RUN) {
 #pragma unroll
-      for (int key = 0; key < Block::RUN; key += TILE) {
+      for (int key = 0; key < RUN; key += TILE) {
         const Factor weights = load_factor(shared.weights, 0, first + key);
         const u32 ones = pack_pair<f16>(1, 1);
         mma_16x8x16(totals[0].sides[0], weights.pieces, {ones, ones});  // sums each row
@@ -105,19 +107,7 @@ __global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_cons
       }
     }
   }
-
-  const auto write = [&](Part<SIZE>* parts) {
-    write_parts<WARPS * TILE>(parts, results, own, highest, {totals[0][0], totals[0][2]});
-  };
-  if (block.splits == 1) {
-    write(shared.parts);
-    __syncthreads();
-    block.template finish<TILE, 1>(0, gates, shared.parts, 1);
-  } else {
-    write(block.own_parts());
-    if (block.is_last_of_team())
-      block.template finish<TILE, MERGED_AT_ONCE>(0, gates, block.team_parts(), block.splits);
-  }
+  block.template write_parts<WARPS * TILE>(results, 0, own, highest, {totals[0][0], totals[0][2]});
 }
 
 }  // namespace bitlane

@@ -53,55 +53,65 @@ BL_INLINE Pack<Factor, SIZE / TILE> load_queries(const Block& block, int first_r
   return rounded(tiles);
 }
 
-template <int SIZE, int GROUP, int BATCH, int SLOTS, int MOST_UNSPLIT>
+// With no other split, the result needs no merging.
+template <int SIZE, class Block>
+BL_INLINE void write_results(const Block& block, Heads<float> out, Heads<const float> gate,
+                             const Softmax<SIZE>& softmax, int warp_row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = warp_row + Sums::row_of(2 * half);
+    if (row >= block.rows) continue;
+    Pack<float, 2> gates[SIZE / 8] = {};  // all in flight before the first store
+    if (gate)
+#pragma unroll
+      for (int side = 0; side < SIZE / 8; ++side)
+        gates[side] = load<2>(block.row_in(gate, row) + Sums::column_of(0) + side * 8);
+    float* const own = block.row_in(out, row) + Sums::column_of(0);
+    const float scale = fast_reciprocal(softmax.totals[half]);
+#pragma unroll
+    for (int side = 0; side < SIZE / 8; ++side) {
+      const float* pair = softmax.results[side / 2].sides[side % 2] + 2 * half;
+      const auto result = [&](int i) { return pair[i] * scale * (gate ? sigmoid(gates[side][i]) : 1); };
+      store<2>(own + side * 8, {result(0), result(1)});
+    }
+  }
+}
+
+template <int SIZE, int GROUP, int BATCH, int SLOTS, int LEAST_SHARE>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
-    attention_prompt(const __grid_constant__ AttentionOperands<SIZE> io) {
-  using Block = AttentionBlock<SIZE, GROUP, ROWS, THREADS, BATCH, SLOTS, MOST_UNSPLIT>;
-  union alignas(MATRIX_ALIGNMENT) Shared {
+    attention_prompt(const __grid_constant__ AttentionOperands<SIZE> io, Heads<float> out, Heads<const float> gate) {
+  using Block = AttentionBlock<SIZE, GROUP, ROWS, THREADS, BATCH, SLOTS, BATCH, LEAST_SHARE>;
+  struct alignas(MATRIX_ALIGNMENT) Shared {
     typename Block::Batch ring[SLOTS];
-    Part<SIZE> parts[ROWS];
   };
-  Shared& shared = *dynamic_shared<Shared>();
-  Block block{io, shared.ring};
+  Block block{io, dynamic_shared<Shared>()->ring};
   const int warp_row = threadIdx.x / WARP * TILE;
   wait_for_previous_kernel();
   if (!block.start(*io.position)) return;
 
   auto queries = load_queries<SIZE>(block, warp_row);
-  if (io.gate)
+  if (gate)
 #pragma unroll 1
     for (int row = block.top; row < block.rows; row += Block::STEP)
-      prefetch_to_l2(block.row_in(io.gate, row) + block.column);
+      prefetch_to_l2(block.row_in(gate, row) + block.column);
 
   Softmax<SIZE> softmax;
   for (int turn = 0; block.has(turn); turn += 2) {
     Sums scores[BATCH / TILE] = {};
     multiply<TRANSPOSED, WARPS>(scores, queries, block.take(turn), [&] { block.refill(turn); });
     if (block.first_key(turn) + BATCH > block.position + block.token_of(0) + 1)
-      block.mask(scores, block.first_key(turn), warp_row);
+      block.mask(scores, warp_row, block.first_key(turn));
     softmax.weigh(scores);
     const auto weights = rounded(scores);
     multiply<AS_IT_IS, WARPS>(softmax.results, weights, block.take(turn + 1),
                               [&] { block.refill(turn + 1), hide_constancy(queries); });
   }
 
-  __syncthreads();
-  Part<SIZE>* const parts = block.splits > 1 ? block.own_parts() : shared.parts;
-  write_parts<TILE>(parts + warp_row, softmax.results, 0, softmax.highest,
-                    {warp_sum<4>(softmax.totals[0]), warp_sum<4>(softmax.totals[1])});
-  __syncthreads();
-
-  constexpr int AT_ONCE = 4 * Block::STEP;  // rows whose gates are in flight together
-  const auto gates = [&](int first) { return block.template load_rows<AT_ONCE>(io.gate, first); };
-  if (block.splits == 1) {
-#pragma unroll 1
-    for (int row = 0; row < block.rows; row += AT_ONCE)
-      block.template finish<AT_ONCE, 1>(row, gates(row), shared.parts, 1);
-  } else if (block.is_last_of_team()) {
-#pragma unroll 1
-    for (int row = 0; row < block.rows; row += AT_ONCE)
-      block.template finish<AT_ONCE, 4>(row, gates(row), block.team_parts(), block.splits);
-  }
+  softmax.totals[0] = warp_sum<4>(softmax.totals[0]), softmax.totals[1] = warp_sum<4>(softmax.totals[1]);
+  if (gridDim.z == 1)
+    write_results(block, out, gate, softmax, warp_row);
+  else
+    block.template write_parts<TILE>(softmax.results, warp_row, 0, softmax.highest, softmax.totals);
 }
 
 }  // namespace bitlane

@@ -17,13 +17,12 @@ __global__ void __launch_bounds__(SIZE / ROWS * WARP, 1)
     float write, result;
   };
   __shared__ Share shares[2][WARPS][WARP];  // tokens alternate, so that each needs one barrier
-  const int key_head = blockIdx.y, head = blockIdx.z * gridDim.y + key_head, warp = threadIdx.x / WARP,
-            lane = lane_index();
-  const int column = blockIdx.x * WARP + lane;
+  const int key_head = blockIdx.y, head = blockIdx.z * gridDim.y + key_head;
+  const int warp = threadIdx.x / WARP, lane = lane_index(), column = blockIdx.x * WARP + lane;
   float* const stored = states + (head * SIZE + warp * ROWS) * SIZE + column;
 
   release_next_kernel();
-  prefetch_to_l2(stored - lane + lane % ROWS * SIZE);
+  prefetch_to_l2(stored - lane + lane % ROWS * SIZE);  // a row of the warp's is one cache line
   if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_to_l2(gates.rate + head), prefetch_to_l2(gates.alpha_bias + head);
   wait_for_previous_kernel();
 

@@ -45,7 +45,7 @@ BL_INLINE void for_upper_sums(Visit visit) {
 }
 
 template <int SIZE, int WARPS, int STAGES>
-__global__ void __launch_bounds__(WARPS* WARP, 1)
+__global__ void __launch_bounds__((WARPS * WARP), 1)
     delta_scan(Heads<float> out, float* states, Heads<const float> v, const KeyChunk<SIZE>* key_chunks,
                const HeadChunk* head_chunks, int tokens, int key_heads) {
   constexpr int THREADS = WARPS * WARP, COLUMNS = WARPS * TILE, KEY_TILES = SIZE / TILE;

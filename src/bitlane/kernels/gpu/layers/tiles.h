@@ -112,8 +112,7 @@ BL_INLINE void multiply_tile(Sums& sums, const Factor& left, const Matrix& matri
   mma_16x8x16(sums.sides[1], left.pieces, {right[2], right[3]});
 }
 
-// sums += left times the matrix, in each of a block's WARPS warps at once. `meanwhile` is other work to overlap with
-// it.
+// sums += left times the matrix, in each of a block's WARPS warps at once. `meanwhile` is work to overlap.
 template <Orientation HOW, int WARPS, int OUTER, int INNER, class Matrix, class Meanwhile>
 BL_INLINE void multiply(Sums (&sums)[OUTER], const Pack<Factor, INNER>& left, const Matrix& matrix,
                         Meanwhile meanwhile) {
