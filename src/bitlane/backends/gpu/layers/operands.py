@@ -1,6 +1,5 @@
 """Arguments that the layer kernels share. kernels/gpu/layers/operands.h has their other side."""
 
-
 from bitlane.backends.steps import Argument
 from bitlane.tensor import F16, Tensor, round_up
 
