@@ -136,7 +136,7 @@ def _tests() -> Iterator[Case]:
     yield from (decoded(kind, 37, 3 * _block(kind)) for kind in FORMATS)
     yield from (decoded("Q4_K", 3, 20, 256, dtype=dtype) for dtype in (F32, F16, BF16))
     for kind in SAMPLE_TYPES:
-        yield from (product(kind, 150, 512, n) for n in (2, 3, 8, 9, 16, 17, 33, 64, 65, 200))
+        yield from (product(kind, 150, 512, n) for n in (2, 3, 8, 9, 16, 17, 33, 64, 65, 260))
         for n in REGIMES:
             few = 1 if n > 1 else 5  # a lone result may cancel to nothing, and then has no relative error to speak of
             yield from (product(kind, m, blocks * _block(kind), n) for m, blocks in ((few, 41), (517, 1)))

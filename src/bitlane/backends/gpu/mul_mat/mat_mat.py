@@ -13,10 +13,9 @@ from bitlane.ops import MulMat, MulMatIndexed, Projection
 from bitlane.quants import BlockFormat
 from bitlane.tensor import F16, F32, I32, Tensor, ceil_div
 
-MOST_TOKENS = 192
+MOST_TOKENS = 256
 # Times, in steps of one block: for its start and end, and for the launch that adds up the parts of a split.
 BLOCK_COST, FINISH_COST = 0.7, 2
-BUSY = 0.8  # with a smaller share of its resident blocks, a multiprocessor is no sooner done
 RESIDENT_BLOCKS = {16: 4, 32: 3, 64: 2}  # for each size of batch, as mat_mat.cu's registers allow
 WARPS, BLOCK_ROWS, SORT_THREADS = 4, 128, 1024
 LEAST_CODEBOOK_ROOM, MOST_SPLITS = 8 * KIB, 16
@@ -57,7 +56,7 @@ def _splits(load: float, steps: int, resident: int) -> int:
     """Into how many parts k is best cut, given the blocks for each multiprocessor if it is whole."""
 
     def cost(splits: int) -> float:
-        blocks = max(math.ceil(load * splits), BUSY * resident)
+        blocks = max(math.ceil(load * splits), resident)  # with fewer, a multiprocessor is done no sooner
         return blocks * (ceil_div(steps, splits) + BLOCK_COST) + FINISH_COST * (splits > 1)
 
     return min(range(1, min(steps, MOST_SPLITS) + 1), key=cost)
