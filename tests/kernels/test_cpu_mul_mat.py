@@ -33,7 +33,7 @@ def test_the_greatest_sums_do_not_overflow(cpu, format):
 
 @pytest.mark.parametrize(
     ("kind", "tokens", "kernel"),
-    [("IQ3_S", 1, "vector"), ("IQ3_S", 8, "batch"), ("IQ3_S", 20, "gemm"), ("BF16", 4, "batch"), ("BF16", 64, "gemm")],
+    [("IQ3_S", 1, "vector"), ("IQ3_S", 8, "batch"), ("IQ3_S", 30, "gemm"), ("BF16", 4, "batch"), ("BF16", 64, "gemm")],
 )
 def test_the_count_of_tokens_picks_the_regime(cpu, kind, tokens, kernel):
     assert check(cases.product(kind, 32, 256, tokens), cpu).kernels == (f"mul_mat_{kernel}",)

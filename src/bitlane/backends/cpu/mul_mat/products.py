@@ -11,9 +11,9 @@ from bitlane.quants import Packed
 from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 
 # Up to this many tokens, streaming the weights is faster than the GEMM.
-MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = 12, 8
+MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = {"avx512": 20, "avx2": 12, "portable": 12}, 8
 # From this many on, the matrix unit makes up for decoding the weights further.
-LEAST_AMX_TOKENS = 40
+LEAST_AMX_TOKENS = 48
 # A task of the GEMM keeps its tokens' records for one slab in L2, and their sums for a band of tiles.
 SLAB_RECORD_BYTES, MOST_GEMM_TOKENS, BAND_TILES = 400_000, 512, 16
 # One expert's batch, and the bytes of its records.
@@ -80,7 +80,7 @@ def _vector_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
 
 
 def _batch_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
-    most = MOST_STREAMED_FLOAT if isinstance(node.weights[0], Tensor) else MOST_STREAMED_PACKED
+    most = MOST_STREAMED_FLOAT if isinstance(node.weights[0], Tensor) else MOST_STREAMED_PACKED[cpu.isa]
     return unless(1 < node.x.shape[0] <= most, f"it takes 2 to {most} tokens") or _gemm_gate(node, cpu)
 
 

@@ -14,7 +14,6 @@ namespace bitlane {
 namespace {
 
 constexpr int REGISTER_ROWS = 16, REGISTER_BYTES = REGISTER_ROWS * VECTOR_BYTES, WIDTH = 2 * REGISTER_ROWS;
-constexpr int SLAB = PANEL_BYTES / (PANEL_TILES * REGISTER_BYTES) * RUN;
 
 // The bfloat16 of `low`, then those of `high`.
 BL_INLINE __m512i narrowed(Floats low, Floats high) { return __m512i(_mm512_cvtne2ps_pbh(high, low)); }
@@ -30,14 +29,11 @@ void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
   for (int i = 0; i < RUN; ++i) interleaved[i] = i / 2 + i % 2 * LANES;
   Floats levels[PANEL_BYTES / sizeof(Floats)], columns[RUN];
   auto* pairs = static_cast<__m512i*>(panel);
-  for (i64 done = 0; done < count; done += SUPER_BLOCK) {
-    const i64 size = lesser<i64>(SUPER_BLOCK, count - done);
-    tiles.codec->expand(levels, tiles, first + done, size);
-    for (i64 run = 0; run < size / RUN * PANEL_TILES; ++run) {
-      tiles.codec->run_columns(columns, levels, run);
-      BL_UNROLLED_FOR (int i = 0; i < RUN; i += 2)
-        *pairs++ = _mm512_permutexvar_epi16(__m512i(interleaved), narrowed(columns[i], columns[i + 1]));
-    }
+  tiles.codec->expand(levels, tiles, first, count);
+  for (i64 run = 0; run < count / RUN * PANEL_TILES; ++run) {
+    tiles.codec->run_columns(columns, levels, run);
+    BL_UNROLLED_FOR (int i = 0; i < RUN; i += 2)
+      store_as(pairs++, _mm512_permutexvar_epi16(__m512i(interleaved), narrowed(columns[i], columns[i + 1])));
   }
 }
 
@@ -99,7 +95,7 @@ BL_ENTRY(mul_mat_amx, bitlane::mul_mat_amx)
 BL_CODEC(amx, {.lanes = bitlane::LANES,
                .record_bytes = bitlane::VECTOR_BYTES,
                .gemm_width = bitlane::WIDTH,
-               .slab = bitlane::SLAB,
+               .slab = bitlane::SUPER_BLOCK,
                .encode = bitlane::encode,
                .expand = bitlane::expand,
                .multiply_panel = bitlane::multiply_panel})

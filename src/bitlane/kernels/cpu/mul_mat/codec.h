@@ -15,8 +15,7 @@ constexpr int RUN = 32, SUPER_BLOCK = 256;
 
 // The GEMM expands a panel, PANEL_TILES tiles by one slab of k, to stay in L1 while the tokens pass by.
 constexpr int PANEL_TILES = 2, BAND_PANELS = 8;
-constexpr int SLAB_BYTES = 24 << 10;   // the slab is as long as makes a panel this large, to suit an L1 of 32 KB
-constexpr int PANEL_BYTES = 32 << 10;  // the room for a panel, which the matrix unit's fills
+constexpr int PANEL_BYTES = 24 << 10;  // at most, to suit an L1 of 32 KB
 
 // One stream does not keep enough cache misses in flight, so tiles from far apart are read side by side.
 constexpr int STREAMS = 4, STREAM_AHEAD = 1024;

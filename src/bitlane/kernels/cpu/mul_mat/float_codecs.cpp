@@ -92,7 +92,7 @@ constexpr Codec float_codec() {
       .block_bytes = sizeof(T),
       .record_bytes = RUN * sizeof(float),
       .gemm_width = GEMM_WIDTH,
-      .slab = SLAB_BYTES / (PANEL_TILES * sizeof(Floats) * RUN) * RUN,
+      .slab = PANEL_BYTES / (PANEL_TILES * sizeof(Floats) * RUN) * RUN,
       .encode = copy_runs,
       .multiply_tiles = multiply_tiles<T>,
       .expand = expand<T>,

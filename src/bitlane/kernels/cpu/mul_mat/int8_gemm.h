@@ -14,7 +14,7 @@ constexpr int GEMM_WIDTH = [] {
 }();
 
 template <class S>
-constexpr int GEMM_SLAB = SLAB_BYTES / (SUPER_BLOCK / RUN * PANEL_TILES * sizeof(typename S::Run)) * SUPER_BLOCK;
+constexpr int GEMM_SLAB = PANEL_BYTES / (SUPER_BLOCK / RUN * PANEL_TILES * sizeof(typename S::Run)) * SUPER_BLOCK;
 
 // With SHARED, the scale that SHARED_RUNS records have in common is applied once.
 template <class S, bool SHARED>
