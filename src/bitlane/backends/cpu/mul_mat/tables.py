@@ -14,7 +14,7 @@ def lookup_tables(format: BlockFormat, isa: str) -> Array:
     if format.family is Family.TABLE:
         return _biased(codebook[:, 0])
     values = np.unique(codebook)
-    picked = np.resize(np.resize(values, max(4, len(values))), 8)
+    picked = np.resize(values, max(4, len(values)))
     levels = np.r_[picked, -picked] if format.family is Family.GRID else np.r_[picked + 1, picked - 1]
     numbers = np.searchsorted(values, codebook)
     entry = np.dtype(f"u{codebook.shape[1] // 2}")

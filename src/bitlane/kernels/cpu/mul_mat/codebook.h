@@ -1,7 +1,7 @@
 // Looking up the levels of table, grid and shifted formats. backends/cpu/mul_mat/tables.py writes the tables.
 //
 // An octet, eight weights, is looked up as a word of eight nibbles. A nibble's low bits number its magnitude, and
-// with the sign as its top bit it picks one of 16 levels, just as the code of a table format does. The low nibbles
+// with the sign as its next bit it picks one of 16 levels, just as the code of a table format does. The low nibbles
 // are the even weights and the high ones the odd, which is why these formats take their activations interleaved.
 #pragma once
 
@@ -16,23 +16,32 @@ namespace bitlane {
 
 constexpr int LEVELS_BYTES = 64;  // the 16 levels, four times over; the codebook follows
 constexpr int RUN_OCTETS = 4;
-constexpr u32 NIBBLE_SIGNS = 0x88888888;
+constexpr u32 EACH_NIBBLE = 0x11111111;
 
-// The level + zero that the low nibble of each byte picks.
+// A codebook of whole octets has at most four magnitudes.
+template <class F>
+constexpr int SIGN_BIT = F::SPAN == 8 ? 2 : 3;
+
+// The level + zero that the low nibble of each byte picks. Every nibble is a number of BITS bits.
 #if defined(BL_AVX512)
+template <int BITS>
 BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
   return Words(_mm512_permutexvar_epi8(__m512i(nibbles), load_as<__m512i>(levels)));  // the repeats spare a mask
 }
 #elif defined(BL_AVX2)
+template <int BITS>
 BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
-  return Words(_mm256_shuffle_epi8(load_as<__m256i>(levels), __m256i(nibbles & LOW_NIBBLES)));
+  // Of a byte's high nibble, only the top bit is in the way.
+  return Words(_mm256_shuffle_epi8(load_as<__m256i>(levels), __m256i(BITS == 4 ? nibbles & LOW_NIBBLES : nibbles)));
 }
 #elif defined(__aarch64__)
+template <int BITS>
 BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
   return Words(vqtbl1q_u8(vld1q_u8(levels), uint8x16_t(nibbles & LOW_NIBBLES)));
 }
 #else
-[[gnu::noinline]] inline Words levels_of(Words nibbles, const u8* levels) {
+template <int BITS>
+[[gnu::noinline]] Words levels_of(Words nibbles, const u8* levels) {
   const auto four = [&](u32 word) {
     return levels[word & 15] | levels[word >> 8 & 15] << 8 | levels[word >> 16 & 15] << 16 |
            u32(levels[word >> 24 & 15]) << 24;
@@ -74,7 +83,9 @@ class PermutedCodebook {
     }
   }
 
-  static BL_INLINE Words with_signs(Words octet, Words signs) { return octet ^ ((octet ^ signs) & NIBBLE_SIGNS); }
+  static BL_INLINE Words with_signs(Words octet, Words signs) {
+    return octet ^ ((octet ^ signs) & EACH_NIBBLE << SIGN_BIT<F>);
+  }
 
  private:
   template <int BITS>
@@ -91,7 +102,7 @@ class PermutedCodebook {
   }
 
   // Byte n of an entry holds weights 4n, 4n + 2, 4n + 1 and 4n + 3, so the bytes that start at its bits 0, 2, 8 and
-  // 10 have two neighbours in their nibbles. The levels repeat, so that the third bit of a nibble does not matter.
+  // 10 have two neighbours in their nibbles. The levels repeat, so that the top bit of a nibble does not matter.
   static BL_INLINE Words spread(Words pair, int entry) {
     const __m512i starts = _mm512_set1_epi64(0x2A282220'0A080200 + entry * 0x10101010'10101010);
     return Words(_mm512_multishift_epi64_epi8(starts, __m512i(pair)));
@@ -137,7 +148,7 @@ class LoadedCodebook {
     BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) octets[octet] = joined(parts[octet]);
   }
 
-  static BL_INLINE Words with_signs(Words octet, Words signs) { return octet | (signs & NIBBLE_SIGNS); }
+  static BL_INLINE Words with_signs(Words octet, Words signs) { return octet | (signs & EACH_NIBBLE << SIGN_BIT<F>); }
 
  private:
   static BL_INLINE void insert(Part* parts, int element, Entry entry) {

@@ -37,7 +37,7 @@ struct Quads<F, Family::table> {
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad)
-      quads[quad] = levels_of(block.word(quad / 2, run * 4) >> quad % 2 * 4, tables);
+      quads[quad] = levels_of<4>(block.word(quad / 2, run * 4) >> quad % 2 * 4, tables);
   }
 };
 
@@ -71,10 +71,10 @@ struct Quads {
 
   BL_INLINE void open(PackedBlock<F> block) { codebook.open(block); }
 
-  // The top bit of nibble n is the sign of the octet's weight n.
+  // SIGN_BIT of nibble n is the sign of the octet's weight n.
   static BL_INLINE Words signs(PackedBlock<F> block, i64 run, int octet) {
     if constexpr (!L::GRID) {
-      const int place = L::sign_place((run * RUN + 8 * octet) / F::SIGN_SPAN, 0);
+      const int place = L::sign_place(run * (RUN / F::SIGN_SPAN) + 8 * octet / F::SIGN_SPAN, 0);
       return Words(Ints(block.word(L::FIRST_SIGN / 32) << (31 - place % 32)) >> 31);
     }
     Words signs = block.word(L::FIRST_SIGN / 32, run);
@@ -84,7 +84,7 @@ struct Quads {
       all ^= all << 8;
       signs ^= (all ^ all << 4) & 0xF0000000;
     }
-    return signs << (3 - octet);
+    return octet > SIGN_BIT<F> ? signs >> (octet - SIGN_BIT<F>) : signs << (SIGN_BIT<F> - octet);
   }
 
 #if defined(BL_PORTABLE)
@@ -94,7 +94,7 @@ struct Quads {
       Words values[RUN_OCTETS];
       codebook.octets(values, block, tables + LEVELS_BYTES + (odd * F::SPAN / 2 << F::CODE_BITS), run);
       BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) {
-        const Words negative = vcmpne4(signs(block, run, octet) & EACH_BYTE << (3 + 4 * odd), Words{});
+        const Words negative = vcmpne4(signs(block, run, octet) & EACH_BYTE << (SIGN_BIT<F> + 4 * odd), Words{});
         // Subtracting 0xFF adds one: to a flipped magnitude, that negates it. A shifted level is +-1 from its value.
         const Words level =
             L::GRID ? vsub4(values[octet] ^ negative, negative) : vsub4(values[octet], ~negative | EACH_BYTE);
@@ -108,8 +108,8 @@ struct Quads {
     codebook.octets(octets, block, tables + LEVELS_BYTES, run);
     BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) {
       const Words nibbles = codebook.with_signs(octets[octet], signs(block, run, octet));
-      quads[2 * octet] = levels_of(nibbles, tables);
-      quads[2 * octet + 1] = levels_of(nibbles >> 4, tables);
+      quads[2 * octet] = levels_of<SIGN_BIT<F> + 1>(nibbles, tables);
+      quads[2 * octet + 1] = levels_of<SIGN_BIT<F> + 1>(nibbles >> 4, tables);
     }
   }
 #endif
