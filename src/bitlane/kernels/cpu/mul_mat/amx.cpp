@@ -83,9 +83,13 @@ struct alignas(64) RegisterShapes {
 
 void mul_mat_amx(Task task, i64 tokens, i64 token_parts, List<Product> products) {
   static constexpr RegisterShapes SHAPES;
-  _tile_loadconfig(&SHAPES);
+  // Other libraries set their shapes once for each thread, so put back what was there. If that was nothing, doing so
+  // releases the unit. GCC's intrinsics would tell the compiler of only the first eight bytes.
+  RegisterShapes before;
+  asm volatile("sttilecfg %0" : "=m"(before));
+  asm volatile("ldtilecfg %0" ::"m"(SHAPES) : "memory");
   mul_mat_gemm(task, tokens, token_parts, products);
-  _tile_release();
+  asm volatile("ldtilecfg %0" ::"m"(before) : "memory");
 }
 
 }  // namespace
