@@ -16,7 +16,7 @@ from bitlane.quants import FORMATS, Packed, weight_type
 from bitlane.tensor import BF16, F16, Buffer, Role, Tensor
 
 H100_MULTIPROCESSORS = 132
-BUT_BLAS = ("mat_vec", "mat_mat", "dense_mat_vec")
+BUT_BLAS = ("mat_vec", "mat_mat", "dense_mat_vec", "short_mat_mat")
 
 
 def simulated(arch):
@@ -106,6 +106,22 @@ def test_blas(case, gpu):
 def test_the_plans_of_the_oldest_gpu(case):
     passes(case, simulated(75))
     passes(case, simulated(75), BUT_BLAS)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(cases.product("BF16", m, k, n) for m, k, n in ((1, 1, 70), (67, 128, 9), (130, 17, 65))),
+        cases.product("BF16", 40, 92, 70, F16),
+        cases.of_view("BF16", 184, 90, 70, 265),
+        cases.fused({"BF16": 75}, 92, 70, residual=True),
+        cases.fused({"BF16": 75, "BF16 ": 3}, 92, 70),
+    ],
+    ids=str,
+)
+def test_short_rows_take_one_launch(case, gpu):
+    outcome = check(case, gpu, ["dense_mat_vec"])
+    assert (outcome.status, outcome.kernels) == ("OK", ("short_mat_mat" if gpu.target.has_bf16 else "blas",))
 
 
 def test_large_weights_go_in_panels(gpu, monkeypatch):

@@ -34,7 +34,9 @@ CASES = [
     copies.copy((3100, 1031), copies.gapped, dtype=U8),
     weights.fused({"IQ3_S": 8}, 2048, 6),
     weights.indexed("Q4_K", 6, 2, 40, 256, 70),
+    weights.product("BF16", 2944, 92, 70),
 ]
+ONLY_WITH_BF16_MMA = {"mul_mat/short_mat_mat.cu"}
 SAMPLED = 16  # one instance in so many
 GRID_FORMATS = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 CLANG = "clang-22"
@@ -68,7 +70,8 @@ def units(request, target):
     """The instances to compile from each source file. Targets take different ones."""
     by_source, turn = launched(PLANNED_AS.get(target, target)), 3 * [*NVIDIA, *RDNA].index(target)
     gpu = KERNEL_SOURCES / "gpu"
-    assert set(by_source) == {str(path.relative_to(gpu)) for path in gpu.rglob("*.cu")}
+    unused = {str(path.relative_to(gpu)) for path in gpu.rglob("*.cu")} - set(by_source)
+    assert unused == (ONLY_WITH_BF16_MMA if target in ("sm_75", *RDNA) else set())
     if request.config.getoption("every_instance"):
         return list(by_source.values())
     return [kernels[turn % min(len(kernels), SAMPLED) :: SAMPLED] for kernels in by_source.values()]

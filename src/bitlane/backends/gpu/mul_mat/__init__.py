@@ -3,7 +3,7 @@
 from typing import Any
 
 from bitlane.backends.gpu.device import Gpu
-from bitlane.backends.gpu.mul_mat import blas, decode, dense_mat_vec, mat_mat, mat_vec
+from bitlane.backends.gpu.mul_mat import blas, decode, dense_mat_vec, mat_mat, mat_vec, short_mat_mat
 from bitlane.backends.gpu.mul_mat.tiles import pack, unpack
 from bitlane.backends.kernel import Kernel
 
@@ -11,6 +11,7 @@ KERNELS: tuple[Kernel[Any, Gpu], ...] = (
     *mat_vec.KERNELS,
     *mat_mat.KERNELS,
     *dense_mat_vec.KERNELS,
+    short_mat_mat.KERNEL,
     blas.KERNEL,
     *decode.KERNELS,
 )
