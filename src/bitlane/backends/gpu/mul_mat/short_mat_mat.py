@@ -23,10 +23,11 @@ def gate(node: MulMat, device: Gpu) -> Refusal | None:
 
 def plan(node: MulMat, device: Gpu) -> list[Launch]:
     kernel, launches = instance("mul_mat/short_mat_mat.cu", "short_mat_mat", node.x.dtype), []
+    tokens, k = node.x.shape
     for alike in operands.by_kind(node):
         blocks = [ceil_div(product.rows, SIDE) for product in alike]
-        arguments = operands.products(node, alike, blocks), operands.rows(node.x), *node.x.shape
-        launches.append(launch(kernel, (sum(blocks), ceil_div(node.x.shape[0], SIDE)), WARPS * WARP, *arguments))
+        arguments = operands.products(node, alike, blocks), operands.rows(node.x), tokens, k
+        launches.append(launch(kernel, (sum(blocks), ceil_div(tokens, SIDE)), WARPS * WARP, *arguments))
     return launches
 
 
