@@ -1,14 +1,11 @@
 """What the shared cases leave out: ragged sizes, every way of sharing work out, and replays."""
 
-import numpy as np
 import pytest
 
-from bitlane import ops
 from bitlane.backends import open_device
 from bitlane.harness.case import Inputs
 from bitlane.harness.cases import layers
 from bitlane.harness.check import check, link, nmse
-from bitlane.tensor import F16
 
 RAGGED = [
     layers.rms_norm(40, 3, 101),
@@ -63,22 +60,7 @@ def test_decode_kernels_take_a_large_batch(case, disabled, kernel, cpu):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_one_attention_program_serves_every_depth(tokens, cpu):
-    def program_on(device, drawn):
-        on = Inputs(device, drawn)
-        position = on.array(np.zeros(1, np.int32))
-        keys, values = (on.normal(1, 512, 32, dtype=F16) for _ in range(2))
-        out = on.normal(tokens, 3, 32)
-        program = link([ops.Attention(out, on.normal(tokens, 3, 32), keys, values, position, None)], device)
-
-        def run(depth):
-            device.write(position.buffer.address, np.array([depth], np.int32))
-            program.run()
-            return device.download(out)
-
-        return run
-
-    drawn = []
-    actual, expected = program_on(cpu, drawn), program_on(open_device("reference"), drawn)
+def test_one_attention_program_serves_every_depth(tokens, cpu, attention_at_depth):
+    actual, expected = attention_at_depth(cpu, tokens=tokens, heads=3, size=32, capacity=512)
     for depth in (512 - tokens, 0, 31, 32, 63, 64, 65, 255, 256, 1):
         assert nmse(actual(depth), expected(depth)) < 1e-10, depth

@@ -10,8 +10,8 @@ from bitlane.backends.gpu.sim import GpuSim
 from bitlane.graph import Placer, Plan
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.cases import layers
-from bitlane.harness.check import check, link, nmse
-from bitlane.tensor import F16, F32, I32, Tensor
+from bitlane.harness.check import check, nmse
+from bitlane.tensor import F32, I32, Tensor
 
 H100_MULTIPROCESSORS = 132
 
@@ -73,24 +73,9 @@ def test_plans_for_64_kilobytes_of_shared_memory(case):
 
 
 @pytest.mark.parametrize("tokens", [1, 24])
-def test_one_attention_program_serves_every_depth_and_repeats_itself(tokens, gpu):
-    def program_on(device, drawn):
-        on = Inputs(device, drawn)
-        position = on.array(np.zeros(1, np.int32))
-        keys, values = (on.normal(1, 2048, 256, dtype=F16) for _ in range(2))
-        out, q = (on.normal(tokens, 6, 256) for _ in range(2))
-        program = link([ops.Attention(out, q, keys, values, position, None)], device)
-
-        def run(depth):
-            device.write(position.buffer.address, np.array([depth], np.int32))
-            program.run()
-            return device.download(out)
-
-        return run
-
-    drawn = []
+def test_one_attention_program_serves_every_depth_and_repeats_itself(tokens, gpu, attention_at_depth):
     device = simulated("sm_90") if isinstance(gpu, GpuSim) else gpu
-    actual, expected = program_on(device, drawn), program_on(open_device("reference"), drawn)
+    actual, expected = attention_at_depth(device, tokens=tokens, heads=6, size=256, capacity=2048)
     for depth in (2048 - tokens, 0, 63, 64, 127, 128, 250):
         assert nmse(actual(depth), expected(depth)) < layers.HALF_BOUND, depth
     assert actual(300).tobytes() == actual(300).tobytes()
