@@ -43,6 +43,7 @@ class _Program:
     arena_shape: Shape | None  # in elements of the first array
     # Each input's index, and the distances from its address to out's between which the two may share bytes.
     overlaps: list[tuple[int, int, int]]
+    has_stream: bool
 
 
 def call(
@@ -50,10 +51,12 @@ def call(
 ) -> Any:
     """A new result, and any scratch, come from the first array's library. `weight` is the op's last operand."""
     first, addresses = arrays[0], []
-    library = LIBRARIES[type(first)]
+    library = reader = LIBRARIES[kind := type(first)]
     key: list[Any] = [op, constant, weight and weight[1], out is not None]
     for array in arrays if out is None else (*arrays, out):
-        address, signature = (reader := LIBRARIES[type(array)]).inspect(array)
+        if type(array) is not kind:
+            reader = LIBRARIES[kind := type(array)]
+        address, signature = reader.inspect(array)
         addresses.append(address)
         key.append(signature)
     program = _program(*key)
@@ -71,7 +74,7 @@ def call(
     if program.arena_shape:
         _arena, address = library.empty(first, program.arena_shape)
         addresses.append(address + -address % ALIGNMENT)
-    program.executable.run(addresses, library.stream(first))
+    program.executable.run(addresses, library.stream(first) if program.has_stream else None)
     return out
 
 
@@ -96,9 +99,8 @@ def _program(
     executable = plan.link_external([operand.buffer for operand in (*inputs, out, *weights)])
     arena_bytes = plan.arena_bytes[device]
     arena_shape = (ceil_div(arena_bytes + ALIGNMENT, inputs[0].itemsize),) if plan.offsets[device] else None
-    return _Program(
-        executable, out.shape, arena_shape, [(index, *_overlap(view, out)) for index, view in enumerate(inputs)]
-    )
+    overlaps = [(index, *_overlap(view, out)) for index, view in enumerate(inputs)]
+    return _Program(executable, out.shape, arena_shape, overlaps, not device.shares_host_memory)
 
 
 def _view(library: Library, address_class: int, *layout: Any) -> Tensor:

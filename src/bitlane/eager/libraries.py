@@ -14,6 +14,7 @@ from bitlane.errors import BitlaneError
 from bitlane.tensor import Array, DType, Shape
 
 ADDRESS_CLASSES = 16  # a program serves the addresses that are equal modulo this; every allocator gives multiples
+CLASS_BITS = ADDRESS_CLASSES - 1  # Python divides an address much more slowly than it masks one
 # (library, address class, dtype, shape, strides, device), in the library's own terms. Equal ones share a program.
 Signature: TypeAlias = tuple[Any, ...]
 HOST = "cpu"
@@ -53,7 +54,7 @@ class Library(ABC):
 class NumPy(Library):
     def inspect(self, array: Array) -> tuple[int, Signature]:
         address = address_of(array)
-        return address, (self, address % ADDRESS_CLASSES, array.dtype, array.shape, array.strides, HOST)
+        return address, (self, address & CLASS_BITS, array.dtype, array.shape, array.strides, HOST)
 
     def describe(self, dtype: DType, shape: Shape, strides: Shape, device: str) -> Description:
         if dtype.hasobject:
@@ -74,21 +75,23 @@ class NumPy(Library):
 
 class PyTorch(Library):
     def __init__(self, torch: Any) -> None:
-        self._torch, self._increment_version = torch, torch.autograd.graph.increment_version
+        self._torch, self._increment_version = torch, torch._C._increment_version  # the public wrapper doubles its time
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise BitlaneError("a tensor requires grad, which this op would lose; detach it, or use bitlane.torch")
-        if array.is_neg() or array.is_conj():
+        # Each of these reads takes a tenth of a microsecond, and a device as long again to hash and compare.
+        dtype, device = array.dtype, HOST if array.is_cpu else array.device
+        if array.is_neg() or (dtype.is_complex and array.is_conj()):
             raise BitlaneError("a tensor has a pending negation or conjugation; call resolve_neg or resolve_conj")
         try:
             address = array.data_ptr()
-            return address, (self, address % ADDRESS_CLASSES, array.dtype, array.shape, array.stride(), array.device)
+            return address, (self, address & CLASS_BITS, dtype, array.shape, array.stride(), device)
         except RuntimeError:
             raise BitlaneError(f"a {array.layout} tensor has no plain memory to read; give a dense one") from None
 
     def describe(self, dtype: Any, shape: Any, strides: Any, device: Any) -> Description:
-        if device.type not in (HOST, "cuda"):
+        if self._torch.device(device).type not in (HOST, "cuda"):
             raise BitlaneError(f"a tensor is on {device}; move it to cpu or cuda")
         try:
             ours = np.dtype(str(dtype).removeprefix("torch."))
@@ -98,7 +101,7 @@ class PyTorch(Library):
         return Description(ours, tuple(shape), tuple(step * ours.itemsize for step in strides), name)
 
     def empty(self, like: Any, shape: Shape) -> tuple[Any, int]:
-        array = like.new_empty(shape)
+        array = like.new_empty(*shape) if shape else like.new_empty(())  # a tuple takes PyTorch longer to parse
         return array, array.data_ptr()
 
     def to_numpy(self, array: Any) -> Array:
@@ -119,7 +122,7 @@ class CuPy(Library):
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
         address = array.data.ptr
-        return address, (self, address % ADDRESS_CLASSES, array.dtype, array.shape, array.strides, array.data.device_id)
+        return address, (self, address & CLASS_BITS, array.dtype, array.shape, array.strides, array.data.device_id)
 
     def describe(self, dtype: DType, shape: Shape, strides: Shape, device: int) -> Description:
         return Description(dtype, shape, strides, f"cuda:{device}")
