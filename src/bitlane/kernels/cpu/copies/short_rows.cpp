@@ -47,12 +47,17 @@ BL_INLINE void weave(u8* to, i64 period_bytes, List<Tap> taps, i64 plane, i64 pe
 }
 
 void short_rows(Task task, u8* out, i64 plane_stride, i64 planes, i64 periods, i64 period_bytes, List<Tap> taps) {
-  constexpr int AT_ONCE = 8;
+  // Two distant parts take turns, which keeps more cache misses in flight. Prefetching does not.
+  constexpr int AT_ONCE = 8, STREAMS = 2;
   for (i64 at = task.begin(planes * periods), end = task.end(planes * periods); at < end;) {
     const i64 plane = at / periods, stop = lesser(periods, end - plane * periods);
     u8* to = out + plane * plane_stride;
     i64 period = at % periods;
-    for (; period + AT_ONCE <= stop; period += AT_ONCE) weave<AT_ONCE>(to, period_bytes, taps, plane, period);
+    const i64 part = (stop - period) / (STREAMS * AT_ONCE) * AT_ONCE;
+    for (i64 first = period; first < period + part; first += AT_ONCE)
+      for (int stream = 0; stream < STREAMS; ++stream)
+        weave<AT_ONCE>(to, period_bytes, taps, plane, first + stream * part);
+    period += STREAMS * part;
     for (; period < stop; ++period) weave<1>(to, period_bytes, taps, plane, period);
     at = plane * periods + stop;
   }
