@@ -9,6 +9,8 @@
 #define __launch_bounds__(threads, ...) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 
 #ifndef __HIPCC_RTC__
+#include "gpu/builtin_math.h"
+
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __shared__ __attribute__((shared))
@@ -30,11 +32,4 @@ __device__ __forceinline__ void __syncthreads() {
   __builtin_amdgcn_s_barrier();
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
-
-#define fabsf __builtin_fabsf
-#define fmaf __builtin_fmaf
-#define fmaxf __builtin_fmaxf
-#define fminf __builtin_fminf
-#define rintf __builtin_rintf
-#define sqrtf __builtin_sqrtf
 #endif

@@ -1,6 +1,7 @@
 // The CUDA language on the host. It is included ahead of a kernel's source when that is built for gpu-sim.
 #pragma once
 
+#include "gpu/builtin_math.h"
 #include "gpu/sim/fibers.h"
 
 #define __global__
@@ -16,13 +17,6 @@
 #define blockDim (bitlane::sim::bl_sim_current().block_size)
 #define gridDim (bitlane::sim::bl_sim_current().grid_size)
 #define __syncthreads bitlane::sim::bl_sim_sync_block
-
-#define fabsf __builtin_fabsf
-#define fmaf __builtin_fmaf
-#define fmaxf __builtin_fmaxf
-#define fminf __builtin_fminf
-#define rintf __builtin_rintf
-#define sqrtf __builtin_sqrtf
 
 // Exports one instance of a kernel to the executor, whose tasks are its blocks.
 #define BL_SIM_ENTRY(...)                                                                                         \
