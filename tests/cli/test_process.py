@@ -47,6 +47,14 @@ def test_a_closed_pipe_ends_quietly(start, command):
     assert process.returncode == 1
 
 
+@pytest.mark.parametrize(("closing", "status", "message"), [("<&-", 0, b"tokens/s"), (">&-", 1, b"output is closed")])
+def test_a_closed_standard_stream_gives_no_traceback(data, closing, status, message):
+    command = [sys.executable, "-m", "bitlane", "run", "-m", data / "mamba.gguf", "--device", "cpu", "-n", "2"]
+    process = subprocess.run(["sh", "-c", f'"$@" -p Hello {closing}', "sh", *command], capture_output=True)
+    assert process.returncode == status
+    assert message in process.stderr and b"Traceback" not in process.stderr
+
+
 def test_ctrl_c_ends_a_generation_quietly(start):
     process = start("run", "-p", "Hello", "--temp", "0")
     process.stdout.read(20)

@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import sys
+from pathlib import Path
 
 import typer
 
@@ -39,6 +40,9 @@ def main() -> None:
     warnings = logging.StreamHandler()
     warnings.setFormatter(logging.Formatter("bitlane: %(message)s"))
     logging.getLogger("bitlane").addHandler(warnings)
+    if sys.stdout is None:
+        sys.exit("bitlane: standard output is closed; send it to a file, or to /dev/null")
+    sys.stdin = sys.stdin or Path(os.devnull).open()  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may say what the locale cannot, and typer must meet a closed pipe before Python's exit does.
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
