@@ -72,6 +72,9 @@ def mul_mat_problems(types: Sequence[str], shapes: Sequence[tuple[int, ...]], ba
         picks = np.random.default_rng(0).integers(DISTINCT_ROWS, size=m)
         for kind in (kind for kind in types if kind not in FORMATS or k % FORMATS[kind].block_weights == 0):
             blocks, values = random_weights(kind, (DISTINCT_ROWS, k))
+            if kind == "NVFP4":  # no quantizer sets the top bit of a scale, and ggml on a GPU would take it for a sign
+                blocks = blocks & np.resize(np.uint8([0x7F] * 4 + [0xFF] * 32), blocks.shape)
+                values = FORMATS[kind].decode(blocks)
             buffer = replace(host_view(blocks[picks]).buffer, role=Role.WEIGHT)
             of_type = weight_type(kind)
             weight = Packed(buffer, of_type, (m, k)) if kind in FORMATS else Tensor.dense(buffer, (m, k), of_type)

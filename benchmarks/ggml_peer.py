@@ -31,7 +31,7 @@ class InitParameters(ctypes.Structure):
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, c_void_p)
-def _log_errors(level: int, text: bytes, _: object) -> None:
+def log_errors(level: int, text: bytes, _: object) -> None:
     if level == ERROR_LEVEL:
         sys.stderr.write(text.decode())
 
@@ -68,7 +68,7 @@ class Ggml(Rival):
     def __init__(self, device: Device, folder: Path) -> None:
         super().__init__(device)
         self._ggml = ggml = Library(folder)
-        ggml.log_set(_log_errors, None)
+        ggml.log_set(log_errors, None)
         self._backend = ggml.backend_init_by_name(f"CUDA{device.index}".encode() if device.is_gpu else b"CPU", None)
         if not self._backend:
             raise SystemExit(f"the ggml in {folder} has no backend for {device}")
@@ -76,6 +76,8 @@ class Ggml(Rival):
             ggml.backend_cpu_set_n_threads(self._backend, device.threads)
 
     def enter(self, node: ops.Node, rotation: Rotation, cleanup: ExitStack) -> Entry | None:
+        if isinstance(node, ops.MulMat) and not self.weight(node.weights[0], 0):
+            return None
         ggml, context = self._ggml, self._context(cleanup)
         graph = ggml.new_graph_custom(context, c_size_t(GRAPH_NODES), c_bool(False))
         uploads: list[tuple[c_void_p, Tensor]] = []
@@ -146,8 +148,8 @@ class Ggml(Rival):
             return self._ggml.concat(context, *operands, node.out.ndim - 1 - node.axis)
         return (self._ggml.cpy if isinstance(node, ops.Copy) else self._ggml.mul_mat)(context, *operands)
 
-    def load_weight(self, weight: ops.Operand, cleanup: ExitStack) -> c_void_p:
-        """Into the first kind of buffer that can multiply it; on a CPU the special kinds repack."""
+    def load_weight(self, weight: ops.Operand, cleanup: ExitStack) -> c_void_p | None:
+        """Into the first kind of buffer that can multiply it, if any; on a CPU the special kinds repack."""
         ggml = self._ggml
         for kind in self._buffer_kinds():
             with ExitStack() as attempt:
@@ -161,7 +163,7 @@ class Ggml(Rival):
                     self._upload(tensor, weight)
                     cleanup.push(attempt.pop_all())
                     return tensor
-        raise SystemExit(f"ggml cannot multiply {weight} on {self.device}")
+        return None
 
     def _buffer_kinds(self) -> Iterator[c_void_p]:
         ggml = self._ggml
