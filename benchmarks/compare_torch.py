@@ -17,10 +17,12 @@ import bitlane
 import bitlane.torch
 from bitlane.backends import open_device
 from bitlane.harness.case import random_weights
+from bitlane.harness.cases.weights import BOUND
 from bitlane.harness.timing import Ratio, Rotation, Timed, abba
 
 ROWS, K = 4096, 14336
 PROMPT_TOKENS, NEW_TOKENS = 32, 16
+LOGITS_BOUND = 6e-3
 
 
 def dense_twin(module: nn.Module) -> nn.Module:
@@ -34,6 +36,10 @@ def dense_twin(module: nn.Module) -> nn.Module:
     twin = copy.copy(module)
     twin._modules = {name: dense_twin(child) for name, child in module.named_children()}
     return twin
+
+
+def is_close(actual: torch.Tensor, expected: torch.Tensor, bound: float) -> bool:
+    return bool((actual.float() - expected.float()).square().sum() < bound * expected.float().square().sum())
 
 
 def waited(run: Callable[[], object], calls: int) -> Timed:
@@ -64,8 +70,7 @@ def compare_linear(types: Sequence[str], batches: Sequence[int], rounds: int) ->
         dense = dense_twin(packed)
         for tokens in batches:
             x = torch.randn(tokens, K, device="cuda", dtype=torch.float16)
-            expected = dense(x).float()
-            if not (packed(x) - expected).square().sum() < 2e-4 * expected.square().sum():
+            if not is_close(packed(x), dense(x), BOUND):
                 raise SystemExit(f"{type} gives a wrong product for {tokens} tokens")
             rivals = captured(packed, weights.nbytes, x), captured(dense, dense.weight.nbytes, x)
             compare(f"{type}, {tokens:,} token{'s' * (tokens > 1)}", *rivals, rounds)
@@ -73,14 +78,20 @@ def compare_linear(types: Sequence[str], batches: Sequence[int], rounds: int) ->
 
 def compare_generate(path: str, rounds: int) -> None:
     packed = bitlane.torch.from_pretrained(path, device="cuda", dtype=torch.float16)
+    torch.manual_seed(0)
     prompt = torch.randint(packed.config.vocab_size, (1, PROMPT_TOKENS), device="cuda")
-    runs = [
-        partial(model.generate, prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS)
-        for model in (packed, dense_twin(packed))
-    ]
-    for run in runs:
-        run()
-    compare("generate, a token", *(waited(run, NEW_TOKENS) for run in runs), rounds)
+    dense, outputs = dense_twin(packed), []
+
+    def generate(model: nn.Module) -> None:
+        options = {"output_logits": True, "return_dict_in_generate": True}
+        outputs.append(model.generate(prompt, min_new_tokens=NEW_TOKENS, max_new_tokens=NEW_TOKENS, **options))
+        outputs[-1].past_key_values = None
+
+    compare("generate, a token", *(waited(partial(generate, model), NEW_TOKENS) for model in (packed, dense)), rounds)
+    for output in outputs:  # each against its own tokens, as a near tie may send the two models different ways
+        expected = dense(output.sequences[:, :-1], logits_to_keep=NEW_TOKENS).logits
+        if not is_close(torch.stack(output.logits, 1), expected, LOGITS_BOUND):
+            raise SystemExit("generate gave wrong logits, so its speed does not count")
 
 
 def main() -> None:

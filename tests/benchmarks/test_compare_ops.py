@@ -1,4 +1,4 @@
-"""The comparison script, without the peers that must be built or installed."""
+"""The comparison scripts, without the peers that must be built or installed."""
 
 import importlib
 import json
@@ -40,6 +40,21 @@ def test_mul_mat_results_can_be_saved_and_drawn(compare, tmp_path):
     saved.write_text(saved.read_text().replace("NumPy", "ggml"))
     compare.main(["report", str(saved), "--chart", str(chart)])
     assert {"BF16", "1 token", "2 tokens"} < set(ElementTree.parse(chart).getroot().itertext())
+
+
+def test_each_copy_path_is_timed_in_a_model(compare, data, capsys):
+    importlib.import_module("copy_paths").main([str(data / "mamba.gguf"), "--device", "cpu", "-p", "16", "-n", "2"])
+    _, _, *rows = (line.split(" | ") for line in capsys.readouterr().out.splitlines())
+    assert [row[0].split()[-1] for row in rows] == ["none", "--no-fuse", "tiled_transpose", "short_rows"]
+
+
+def test_the_sweep_names_the_batch_that_loses_most(compare, monkeypatch, capsys):
+    sweep = importlib.import_module("sweep_batches")
+    monkeypatch.setattr(sweep, "ROTATION_BYTES", 1)
+    times = iter([1, 3, 4, 2])
+    monkeypatch.setattr(sweep, "seconds_of_runs", lambda run, device, count: [run(), next(times) * 1e-6])
+    sweep.main(["Q4_0", "-b", "cpu", "--shape", "512", "64", "--most", "4"])
+    assert capsys.readouterr().out.splitlines()[-1] == "| Q4_0 | 3 | 4.0 | 4 | 2.0 | 2.00 |"
 
 
 def test_a_wrong_result_is_not_reported(compare, monkeypatch):

@@ -26,9 +26,13 @@ class Result:
         return f"{name} @ d{self.n_depth}" if self.n_depth else name
 
 
+def random_tokens(runner: Runner, count: int, position: int) -> list[int]:
+    return list(np.random.default_rng(position).integers(runner.decoder.vocabulary, size=count).tolist())
+
+
 def read_random(runner: Runner, sizes: list[int], position: int) -> float:
     """Read batches of these sizes, fetching the best logits after each. Returns the seconds taken."""
-    tokens = np.random.default_rng(position).integers(runner.decoder.vocabulary, size=sum(sizes)).tolist()
+    tokens = random_tokens(runner, sum(sizes), position)
     done, started = 0, time.perf_counter()
     for size in sizes:
         runner.start(tokens[done : done + size], position + done)
