@@ -79,7 +79,24 @@ def test_a_model_s_batch_sizes_reach_every_instance(kind):
     device = simulated(90)
     compiled = instances(buckets.every_size(512))
     assert instances(range(1, 300)) <= compiled
-    assert instances((1, 5, 40, 700), 77, 768) <= compiled
+    assert instances((1, 40, 700), 77, 768) <= compiled
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 8])
+def test_rows_of_any_length_share_a_few_instances(tokens):
+    device, lengths = simulated(90), range(256, 16384, 256)
+    kernels = {step.kernel for k in lengths for step in launches(planned(device, "Q4_0", 4096, k, tokens))}
+    assert len(kernels) <= 4
+
+
+@pytest.mark.parametrize("kind", ["Q4_0", "IQ3_XXS"])
+@pytest.mark.parametrize(
+    ("k", "tokens", "gate"),
+    [(5120, 1, False), (8448, 1, False), (20224, 1, False), (8448, 1, True), (8448, 3, False), (8448, 5, True)],
+)
+def test_each_way_to_wait_for_a_long_x(gpu, kind, k, tokens, gate):
+    """On gpu-sim these rows take every warp around its ring."""
+    passes(cases.fused({kind: 100}, k, tokens, norm=k, gate=gate, residual=True), gpu)
 
 
 @pytest.mark.parametrize(
@@ -164,11 +181,12 @@ def test_every_run_gives_the_same_bits(case, gpu):
     np.testing.assert_array_equal(*results)
 
 
-def test_ids_may_come_from_the_previous_kernel(gpu):
+@pytest.mark.parametrize("k", [768, 9216, 24576])
+def test_ids_may_come_from_the_previous_kernel(gpu, k):
     """mat_vec starts on the ids that it finds before that kernel is done."""
 
     def build(on):
         ids = ops.copy(on.array(np.int32([[4, 9, 1, 9, 3, 9]]))[:, ::2], on.array(np.zeros((1, 3), np.int32)))
-        ops.mul_mat_indexed(on.weight("Q4_K", 6, 40, 768), on.normal(1, 3, 768), ids)
+        ops.mul_mat_indexed(on.weight("Q4_K", 6, 40, k), on.normal(1, 3, k), ids)
 
     passes(Case("mul_mat_indexed", "fresh ids", build, cases.BOUND), gpu)

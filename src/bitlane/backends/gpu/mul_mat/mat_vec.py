@@ -9,14 +9,17 @@ from bitlane.backends.gpu.mul_mat import operands, tiles
 from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, unless
 from bitlane.ops import MulMat, MulMatIndexed, Projection
+from bitlane.quants import BlockFormat, Family
 from bitlane.tensor import U8, Tensor, ceil_div, round_up
 
 MOST_TOKENS, MOST_PAIRS = 8, 64
-WARPS, MOST_DEPTH, QUANTIZE_WARPS = 16, 3, 4
+WARPS, QUANTIZE_WARPS = 16, 4
 MOST_BANDS = 64  # of a block, to bound its partial sums
 TOKEN_STEP_BYTES = 304
 # Every block reads the activation from L2. Past this size, a launch that shrinks it to int8 first is faster.
-MOST_FUSED_BYTES = 40 * KIB
+# Where warps load several steps ahead, it may be twice as large.
+MOST_FUSED_BYTES, MOST_AHEAD = 40 * KIB, 4
+SPARE_SHARED = 4 * KIB  # so that the launch which quantizes can start beside the one before it
 # Times, as bytes that a block could stream: what a tile takes besides its own, and how late a following launch starts.
 TILE_COST, LATE_START_COST = 600, 112 * KIB
 
@@ -27,7 +30,7 @@ class Part(NamedTuple):
     alike: Sequence[Product]
     blocks: Sequence[int]  # for each product
     copies: int  # of the codebook
-    depth: int  # tiles in a warp's ring
+    ring: tuple[int, int]  # a warp's early places for tiles, and its late ones
     slots: int  # for partial sums
     shared: int
 
@@ -40,6 +43,33 @@ def _tokens(node: Projection) -> int:
 def _token_bytes(node: Projection) -> int:
     """Neighbouring tokens start 16 banks apart."""
     return round_up(tiles.steps_of(node.x.shape[-1]) * TOKEN_STEP_BYTES - 64, 128) + 64
+
+
+def _may_load_ahead(node: Projection) -> bool:
+    return _tokens(node) == 1 and not node.gate
+
+
+def _quantizes_apart(node: Projection) -> bool:
+    nbytes = _tokens(node) * node.x.shape[-1] * node.x.itemsize * (2 if node.gate else 1)
+    return nbytes > MOST_FUSED_BYTES * (2 if _may_load_ahead(node) else 1)
+
+
+def _ahead(node: Projection) -> int:
+    """The steps of x that a warp loads at once."""
+    if not _may_load_ahead(node) or _quantizes_apart(node):
+        return 1
+    each = ceil_div(tiles.steps_of(node.x.shape[-1]), WARPS)
+    return MOST_AHEAD if each > 2 else max(1, each)
+
+
+def _best_ring(node: Projection, format: BlockFormat, device: Gpu) -> tuple[int, int]:
+    """Late places keep memory busy while a long x arrives. They pay only if the arithmetic can then catch up."""
+    tokens = _tokens(node)
+    waits = _quantizes_apart(node) or _ahead(node) == MOST_AHEAD
+    catches_up = tokens <= 4 or (format.family is Family.LINEAR and format.block_weights < tiles.TILE_WIDTH)
+    if not (waits and catches_up and device.target.has_dependent_launch):
+        return 3, 0
+    return (3, 1) if tokens > 1 else (2, 2) if format.family in (Family.GRID, Family.SHIFTED) else (3, 2)
 
 
 @lru_cache(maxsize=256)
@@ -79,14 +109,17 @@ def _parts(node: Projection, device: Gpu) -> list[Part]:
     room = shared_per_block * (5 if tokens <= 4 else 3) // 8  # the rest is for x
     parts = []
     for alike, blocks in zip(kinds, dealt, strict=True):
-        copies, codebook_bytes = tiles.shared_codebook(alike[0].format, room // 2)
-        place = WARPS * tiles.tile_bytes(alike[0].format)
-        depth = max(1, min(MOST_DEPTH, (room - codebook_bytes) // place))
+        format = alike[0].format
+        copies, codebook_bytes = tiles.shared_codebook(format, room // 2)
+        place, (early, late) = WARPS * tiles.tile_bytes(format), _best_ring(node, format, device)
+        early = max(1, min(early, (room - codebook_bytes) // place))
         bands = (ceil_div(tiles.bands_of(product.rows), count) for product, count in zip(alike, blocks, strict=True))
         slots = max(bands) + WARPS
-        shared = codebook_bytes + depth * place + tokens * (_token_bytes(node) + 4 * slots * tiles.TILE_ROWS)
+        shared = codebook_bytes + early * place + tokens * (_token_bytes(node) + 4 * slots * tiles.TILE_ROWS)
+        late = max(0, min(late, (shared_per_block - SPARE_SHARED - shared) // place))
         # Blocks that start early go wherever there is room, and two on one multiprocessor would take twice as long.
-        parts.append(Part(alike, blocks, copies, depth, slots, max(shared, shared_per_block // 2 + KIB)))
+        shared = max(shared + late * place, shared_per_block // 2 + KIB)
+        parts.append(Part(alike, blocks, copies, (early, late), slots, shared))
     return parts
 
 
@@ -103,17 +136,18 @@ def gate(node: Projection, device: Gpu) -> Refusal | None:
 def plan(node: Projection, device: Gpu) -> list[Launch]:
     k, tokens, token_bytes = node.x.shape[-1], _tokens(node), _token_bytes(node)
     activation, steps, launches, quantized = operands.activation(node), tiles.steps_of(k), [], None
-    if tokens * k * node.x.itemsize * (2 if node.gate else 1) > MOST_FUSED_BYTES:
+    if _quantizes_apart(node):
         quantized = Tensor.empty((node.x.size // k, token_bytes), U8)
         kernel, grid = instance("mul_mat/quantize.cu", "quantize_steps", node.x.dtype), ceil_div(steps, QUANTIZE_WARPS)
         arguments = quantized, token_bytes, activation, steps
         launches.append(launch(kernel, (grid, node.x.size // k), QUANTIZE_WARPS * WARP, *arguments))
     capacity = round_up(tokens, 2) if tokens > 1 else 1
-    for index, (alike, blocks, copies, depth, slots, shared) in enumerate(_parts(node, device)):
+    for index, (alike, blocks, copies, ring, slots, shared) in enumerate(_parts(node, device)):
         format = alike[0].format
+        constants = format, node.x.dtype, capacity, copies, WARPS, *ring, _ahead(node)
         launches.append(
             launch(
-                instance("mul_mat/mat_vec.cu", "mat_vec", format, node.x.dtype, capacity, copies, WARPS, depth),
+                instance("mul_mat/mat_vec.cu", "mat_vec", *constants),
                 (sum(blocks), operands.pairs_of(node) // tokens),
                 WARPS * WARP,
                 *(index > 0, steps, tiles.codebook(device, format), operands.routing(node)),

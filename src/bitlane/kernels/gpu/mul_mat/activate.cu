@@ -8,7 +8,7 @@ namespace bitlane {
 __global__ void __launch_bounds__(1024)
     activate(const Rows out, float* scales, const Activation<> activation, int width) {
   constexpr float SCALED_LARGEST = 1 << 14;
-  activation.prefetch();
+  activation.prefetch_norm();
   wait_for_previous_kernel();
   release_next_kernel();
   const int token = blockIdx.x, first = 8 * threadIdx.x, whole_warps = ceil_div<int>(activation.k, 8 * WARP) * 8 * WARP;

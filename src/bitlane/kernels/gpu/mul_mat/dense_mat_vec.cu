@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
   const Product& product = place.product;
   const int first_row = place.block * ROWS, k = activation.k;
   const int pair = lesser<int>(blockIdx.z * gridDim.y + blockIdx.y, pairs - 1), x_row = routing.x_row(pair);
-  activation.prefetch();
+  activation.prefetch_norm();
   if (routing.ids || !products.constant) wait_for_previous_kernel();
   const int expert = routing.expert(pair);
   const u8* matrix = product.weights + routing.known_or_first(expert) * product.expert_stride;

@@ -39,16 +39,36 @@ struct TokenStep {
   // With its three bits reversed, so that every second or every fourth group is in one load.
   static BL_INLINE constexpr int scale_place(int group) { return group % 2 * 4 + group / 2 % 2 * 2 + group / 4; }
 
-  // By a whole warp.
+  static BL_INLINE int own_column(int step) { return step * TILE_WIDTH + lane_index() * OCTET; }
+
+  // By a whole warp, from each lane's own eight of x.
   template <class Source>
-  BL_INLINE void fill(const Source& activation, int row, int step) {
+  BL_INLINE void fill(const Source& activation, const Floats& x, int row, int step) {
     const int group = lane_index() / PARTS;
     float my_squares = 0;
-    const Quantized mine = quantize(activation.eight(row, step * TILE_WIDTH + lane_index() * OCTET, my_squares));
+    const Quantized mine = quantize(activation.activated(x, row, own_column(step), my_squares));
     levels[group][lane_index() % PARTS] = mine.levels;
     scales[scale_place(group)] = mine.scale;
     if (activation.normalizes_rows()) squares = warp_sum(my_squares);
   }
 };
+
+// A warp fills every STRIDE-th step from `first` on, and waits for L2 once for AHEAD of them. It calls `meanwhile` with
+// its first loads under way.
+template <int STRIDE, int AHEAD, class Source, class Meanwhile>
+BL_INLINE void fill_steps(TokenStep* token, const Source& activation, int row, int first, int steps,
+                          Meanwhile meanwhile) {
+  if (AHEAD > 1 && activation.gate) __builtin_unreachable();  // its loads would not be ahead, so plans never ask
+#pragma unroll 1
+  for (int step = first; step < steps;) {
+    Floats x[AHEAD];
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      x[i] = activation.x.get_eight(row, TokenStep::own_column(step + i * STRIDE), activation.k);
+    if (step == first) meanwhile();
+#pragma unroll
+    for (int i = 0; i < AHEAD && step < steps; ++i, step += STRIDE) token[step].fill(activation, x[i], row, step);
+  }
+}
 
 }  // namespace bitlane

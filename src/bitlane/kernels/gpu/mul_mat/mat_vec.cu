@@ -14,19 +14,29 @@ BL_INLINE float row_factor(const Source& activation, const TokenStep* token, int
   return activation.row_factor(warp_sum(squares));
 }
 
+// The blocks of a launch take the steps of x in turn, with a thread for each line.
+template <class Source>
+BL_INLINE void prefetch_share(const Source& activation, int first_row, int tokens, int steps) {
+  constexpr int LINE = 128 / sizeof(float), LINES = TILE_WIDTH / LINE;
+  if (threadIdx.x >= tokens * LINES) return;
+#pragma unroll 1
+  for (int step = blockIdx.x; step < steps; step += gridDim.x)
+    activation.prefetch(first_row + threadIdx.x / LINES, step * TILE_WIDTH + threadIdx.x % LINES * LINE);
+}
+
 // Unless it is given `quantized`, each block does the norm, the gate and the quantizing for itself.
 // With routing there is one token, and blockIdx.y is its pair.
 //
 // A launch that `follows` another of the same node runs beside it. That one let it start only once the activation was
 // there, so it need not wait until its end, and then only so that the next kernel can rely on both.
-template <class F, class X, int TOKENS, int COPIES, int WARPS, int DEPTH>
+template <class F, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD>
 __global__ void BL_REGISTERS(WARPS* WARP, Sums<F, TOKENS>::PASSES > 1 ? 112 : 80)
     mat_vec(int follows, int steps, const StoredCodebook* codebook, const Routing routing,
             const __grid_constant__ Products products, const Activation<AlignedRows<X> > activation,
             const u8* quantized, int given_tokens, int token_bytes, int slots) {
   if (follows) release_next_kernel();
   const Codebook<F, COPIES, WARPS * WARP> book(codebook);
-  using Weights = Stream<F, WARPS, DEPTH>;
+  using Weights = Stream<F, WARPS, EARLY, LATE>;
   const int tokens = TOKENS <= 2 ? TOKENS : given_tokens, first_x = routing.x_row(blockIdx.y);
   u8* rings = dynamic_shared<u8>() + book.BYTES;
   u8* x = rings + Weights::BYTES;
@@ -40,8 +50,9 @@ __global__ void BL_REGISTERS(WARPS* WARP, Sums<F, TOKENS>::PASSES > 1 ? 112 : 80
   if (!follows && !(products.constant && routing.can_guess())) wait_for_previous_kernel();
   const int guess = routing.expert(blockIdx.y);
   Weights weights(place, steps, rings);
+  if (!quantized) prefetch_share(activation, first_x, tokens, steps);
   weights.start(routing.known_or_first(guess));
-  if (!quantized) activation.prefetch();
+  if (!quantized) activation.prefetch_norm();
   book.share();
   if (!follows) wait_for_previous_kernel();
   release_next_kernel();
@@ -59,16 +70,19 @@ __global__ void BL_REGISTERS(WARPS* WARP, Sums<F, TOKENS>::PASSES > 1 ? 112 : 80
     for (int at = 16 * threadIdx.x; at < tokens * token_bytes; at += 16 * WARPS * WARP)
       copy_async(x + at, quantized + first_x * token_bytes + at);
     commit_copies();
-    wait_for_copies<0>();
-  } else if (my_token < tokens) {
-#pragma unroll 1
-    for (int step = member; step < steps; step += TEAM_WARPS)
-      steps_of(my_token)[step].fill(activation, first_x + my_token, step);
+    weights.top_up();
+    wait_for_copies<LATE>();
+  } else if (my_token < tokens && member < steps) {
+    fill_steps<TEAM_WARPS, AHEAD>(steps_of(my_token), activation, first_x + my_token, member, steps,
+                                  [&] { weights.top_up(); });
+  } else {
+    weights.top_up();
   }
   if (expert != guess) {
     wait_for_copies<0>();
     sync_warp();
     weights.start(routing.known_or_first(expert));
+    weights.top_up();
   }
   __syncthreads();
 

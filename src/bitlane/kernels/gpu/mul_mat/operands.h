@@ -90,6 +90,8 @@ struct AlignedRows : Rows {
   BL_INLINE Floats get_eight(int row, int column, int width) const {
     return eight(reinterpret_cast<const T*>(bytes + row * stride), column, width);
   }
+
+  BL_INLINE void prefetch(int row, int column) const { prefetch_to_l2(bytes + row * stride + column * sizeof(T)); }
 };
 
 // rms_norm(x) * silu(gate), where those are given.
@@ -104,16 +106,28 @@ struct Activation {
   BL_INLINE bool normalizes_rows() const { return norm && !head; }
 
   // The norm's weights are cold at every use.
-  BL_INLINE void prefetch() const {
+  BL_INLINE void prefetch_norm() const {
     constexpr int LINE = 128 / sizeof(float);
     for (int i = threadIdx.x * LINE; norm && i < int(head ? head : k); i += blockDim.x * LINE) prefetch_to_l2(norm + i);
+  }
+
+  // Safe before the wait: whatever the previous kernel still writes goes through L2 as well.
+  BL_INLINE void prefetch(int row, int column) const {
+    if (column >= int(k)) return;
+    x.prefetch(row, column);
+    if (gate) gate.prefetch(row, column);
   }
 
   BL_INLINE int norm_column(int column) const { return head ? column & (int(head) - 1) : column; }
 
   // Eight values from `first`, lacking row_factor. The lanes of a warp ask for 256 in a row.
   BL_INLINE Floats eight(int row, int first, float& squares) const {
-    Floats values = x.get_eight(row, first, k), gates;
+    return activated(x.get_eight(row, first, k), row, first, squares);
+  }
+
+  // The same, given those of x.
+  BL_INLINE Floats activated(Floats values, int row, int first, float& squares) const {
+    Floats gates;
     if (gate) gates = gate.get_eight(row, first, k);
     if (norm) {
       const Floats weights = is_same<Matrix, Rows> ? load_eight(norm + norm_column(first), int(k) - first)

@@ -7,11 +7,13 @@ template <class X>
 __global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedRows<X> > activation, int steps) {
   release_next_kernel();
   const int step = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
-  if (blockIdx.x == 0) activation.prefetch();
+  const int row = blockIdx.y, column = TokenStep::own_column(step);
+  if (blockIdx.x == 0) activation.prefetch_norm();
+  activation.prefetch(row, column);
   wait_for_previous_kernel();
   if (step >= steps) return;
-  TokenStep& mine = reinterpret_cast<TokenStep*>(out + blockIdx.y * row_bytes)[step];
-  mine.fill(activation, blockIdx.y, step);
+  TokenStep& mine = reinterpret_cast<TokenStep*>(out + row * row_bytes)[step];
+  mine.fill(activation, activation.x.get_eight(row, column, activation.k), row, step);
 }
 
 }  // namespace bitlane

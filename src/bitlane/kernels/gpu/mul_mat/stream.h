@@ -1,8 +1,9 @@
 // How mat_vec streams weights.
 //
 // A block owns a run of bands, each eight whole rows. Their tiles are one run of memory, of which every warp has an
-// equal share. A warp copies its tiles through a ring in shared memory, which it fills while the previous kernel still
-// runs. It leaves partial sums for each band that it meets, and the block adds those up in a fixed order.
+// equal share. A warp copies its tiles through a ring in shared memory. It fills EARLY places while the previous kernel
+// still runs, and LATE more once it has asked for x, which would otherwise queue behind them. It leaves partial sums
+// for each band that it meets, and the block adds those up in a fixed order.
 #pragma once
 
 #include "gpu/mul_mat/operands.h"
@@ -13,15 +14,16 @@ namespace bitlane {
 // For a dividend under 2^20. It takes four instructions where integer division takes twenty.
 BL_INLINE int quotient(int dividend, int divisor) { return (dividend + 0.5f) * fast_reciprocal(divisor); }
 
-template <class F, int WARPS, int DEPTH>
+template <class F, int WARPS, int EARLY, int LATE>
 struct Stream {
+  static constexpr int DEPTH = EARLY + LATE;
   static constexpr int TILE_BYTES = Layout<F>::BYTES, PLACE_BYTES = WARPS * TILE_BYTES, BYTES = DEPTH * PLACE_BYTES;
   const int steps, warp = warp_index();
   int first_row, rows;  // of the block
   int share, left;      // tiles: of any warp, and those that this one has yet to use
   const Product& product;
   i64 offset;      // of this warp's first tile in a matrix
-  const u8* next;  // the tile to ask for
+  const u8* next;  // the tile for the first place, in this turn of the ring
   u8* ring;
 
   // `rings` is BYTES of shared memory.
@@ -37,8 +39,12 @@ struct Stream {
   BL_INLINE void start(int expert) {
     next = product.weights + expert * product.expert_stride + offset;
 #pragma unroll
-    for (int place = 0; place < DEPTH; ++place) ask(place, place < left);
-    next += DEPTH * TILE_BYTES;
+    for (int place = 0; place < EARLY; ++place) ask(place, place < left);
+  }
+
+  BL_INLINE void top_up() {
+#pragma unroll
+    for (int place = EARLY; place < DEPTH; ++place) ask(place, place < left);
   }
 
   // Calls use(strip, step) for each tile, and flush(slot) after the last of each band.
@@ -49,7 +55,8 @@ struct Stream {
     int step = warp * share - first_band * steps, slot = first_band + warp, last = lesser(steps, step + left);
     if (left <= 0) return;
 #pragma unroll 1
-    for (;; next += DEPTH * TILE_BYTES) {
+    for (;;) {
+      next += DEPTH * TILE_BYTES;
 #pragma unroll
       for (int place = 0; place < DEPTH; ++place) {
         wait_for_copies<DEPTH - 1>();
