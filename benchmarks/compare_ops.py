@@ -118,7 +118,7 @@ def race(problem: Problem, rivals: Sequence[Rival], copiers: dict[str, Rival], r
 
 
 def measure(options: argparse.Namespace, device: Device) -> Iterator[report.Row]:
-    rivals: list[Rival] = [Bitlane(device)]
+    rivals: list[Rival] = [Bitlane(device, options.disable)]
     rivals += [Eager(device)] if options.command == "copies" and not device.is_gpu else []
     rivals += [Ggml(device, options.ggml)] if options.ggml else []
     rivals += [NumPy(device)] if options.numpy else []
@@ -160,6 +160,7 @@ def parse_arguments(arguments: Sequence[str] | None) -> argparse.Namespace:
         command.add_argument("--torch", action="store_true")
         command.add_argument("--rounds", type=int, default=2, help="of A, B, B, A")
         command.add_argument("--hot", action="store_true", help="use one set of operands, which stays in the caches")
+        command.add_argument("--disable", action="append", default=[], metavar="KERNEL", help="in Bitlane's program")
     copies.add_argument("-p", "--pattern", help="only cases whose name matches")
     mul_mat.add_argument("--types", type=_types, default="quants", help="with commas, or quants, or all")
     mul_mat.add_argument("--batches", type=_batches, default="1,8,512", help="such as 1-5,8,512")

@@ -1,7 +1,7 @@
 """Ways to run one op. Each is given a node whose operands lie in host memory, and makes its own copies of them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -12,6 +12,7 @@ import numpy as np
 import bitlane
 from bitlane import ops
 from bitlane.backends import Device
+from bitlane.graph.select import require_kernels
 from bitlane.harness.check import link
 from bitlane.harness.timing import Rotation, Timed
 from bitlane.quants import Packed
@@ -59,6 +60,11 @@ class Bitlane(Rival):
 
     name = "Bitlane"
 
+    def __init__(self, device: Device, disabled: Collection[str] = ()) -> None:
+        super().__init__(device)
+        require_kernels(disabled, [device])
+        self._disabled = disabled
+
     def enter(self, node: ops.Node, rotation: Rotation, cleanup: ExitStack) -> Entry:
         def upload(copy: int, operand: ops.Operand) -> ops.Operand:
             if operand.buffer.role is Role.WEIGHT:
@@ -66,7 +72,7 @@ class Bitlane(Rival):
             return replace(operand, buffer=self.device.upload(host_bytes(operand), Role.PORT).buffer)
 
         nodes = [node.substituted(partial(upload, copy)) for copy in range(rotation.copies)]
-        program = link(nodes * rotation.passes, self.device)
+        program = link(nodes * rotation.passes, self.device, self._disabled)
         kernels = tuple(dict.fromkeys(placed.kernel.name for placed in program.plan.placed))
         timed = Timed(program.run, rotation.calls, node.bytes_moved(), kernels)
         return Entry(timed, lambda: self.device.download(nodes[-1].writes()[0]))

@@ -26,6 +26,11 @@ def test_copies_stand_beside_numpy_and_a_plain_copy(compare, capsys):
     assert len(row) == len(head) and row[1] == "short_rows"
 
 
+def test_a_kernel_can_be_left_out(compare, capsys):
+    compare.main(["copies", "-b", "cpu", "-p", "8192x3 gapped", "--disable", "short_rows"])
+    assert capsys.readouterr().out.splitlines()[-1].split(" | ")[1] == "general_copy"
+
+
 def test_mul_mat_results_can_be_saved_and_drawn(compare, tmp_path):
     saved, chart = tmp_path / "results.json", tmp_path / "chart.svg"
     problems = ["--types", "Q4_0,Q4_K,BF16", "--batches", "1-2", "--shapes", "48x96/128"]
