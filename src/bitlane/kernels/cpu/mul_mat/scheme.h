@@ -70,7 +70,8 @@ struct Scheme {
         BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
           Dot<WIDE>& dot = dots[token][tile];
           if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
-          dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
+          if constexpr (TILES == 1) dot.add_unshared(runs[tile].quads[quad][part], x[token].quads[part][quad]);
+          if constexpr (TILES > 1) dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
           if (step == DEPTH * PARTS - 1) totals[token][tile] += dot.total();
         }
       }
