@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 
 from bitlane.backends import open_device
-from bitlane.backends.gpu.device import Launch
+from bitlane.backends.gpu.device import Launch, instance
 from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.gpu.rtc import amd_options
 from bitlane.backends.gpu.sim import GpuSim
@@ -85,6 +85,15 @@ def test_kernels_compile_for_nvidia(target, units):
     for kernels in units:
         symbols, cubin = compiler.compile_unit(kernels, compiler.files(kernels[0]))
         assert all(symbol in cubin for symbol in symbols)
+
+
+def test_mat_vec_has_code_for_each_place_of_its_ring():
+    """NVRTC drops that loop's pragma after small changes around it, which costs up to a tenth of the speed."""
+    short, deep = (
+        len(Nvrtc(90, 90).binary(instance("mul_mat/mat_vec.cu", "mat_vec", "IQ2_XS", "f32", 4, 32, 16, 2, late, 1)))
+        for late in (0, 2)
+    )
+    assert deep - short > 2 * 250 * 16  # two more places, each of over 250 instructions
 
 
 def assembly(target, source):

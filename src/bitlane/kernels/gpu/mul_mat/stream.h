@@ -45,6 +45,7 @@ struct Stream {
   BL_INLINE void top_up() {
 #pragma unroll
     for (int place = EARLY; place < DEPTH; ++place) ask(place, place < left);
+    next += DEPTH * TILE_BYTES;
   }
 
   // Calls use(strip, step) for each tile, and flush(slot) after the last of each band.
@@ -55,8 +56,7 @@ struct Stream {
     int step = warp * share - first_band * steps, slot = first_band + warp, last = lesser(steps, step + left);
     if (left <= 0) return;
 #pragma unroll 1
-    for (;;) {
-      next += DEPTH * TILE_BYTES;
+    for (;; next += DEPTH * TILE_BYTES) {
 #pragma unroll
       for (int place = 0; place < DEPTH; ++place) {
         wait_for_copies<DEPTH - 1>();
