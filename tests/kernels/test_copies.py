@@ -77,6 +77,11 @@ def test_a_tiny_concat_is_one_launch_or_task(axis, device):
     assert device.is_gpu or step.tasks == 1
 
 
+def test_the_state_counts_towards_the_threads_of_a_transpose():
+    (step,) = steps_of(conv_input(3584, 16), open_device("cpu", 2))
+    assert (step.entry, step.tasks) == ("tiled_transpose_4", 2)
+
+
 def test_the_state_rides_along_with_transposed_tokens(gpu):
     assert len(steps_of(conv_input(256, 512), gpu)) == 1
 

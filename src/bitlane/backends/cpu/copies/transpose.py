@@ -59,7 +59,8 @@ def _call(move: Move, riders: Sequence[Move], cpu: Cpu) -> Call:
     streams = should_stream([move])
     in_place = y.to_stride < CLOSE_ROW_BYTES and not streams
     pitch = y.to_stride if in_place else scratch_pitch
-    tasks = min(math.prod(axis.size for axis in tiles), tasks_for(move.to.nbytes, cpu))
+    nbytes = sum(each.to.nbytes for each in (move, *riders))
+    tasks = min(math.prod(axis.size for axis in tiles), tasks_for(nbytes, cpu))
     sides = (x, width, tiles[0].size), (y, height, tiles[1].size)
     arguments = move_argument(move, tiles), *sides, pitch, in_place, streams, move_list(fitted(riders), word=1)
     return call(f"tiled_transpose_{word}", tasks, *arguments)
