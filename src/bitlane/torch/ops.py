@@ -81,8 +81,7 @@ def _trace_dequantize(_: None, out: Tensor, stored: Tensor, weight: ops.Operand)
     return ops.dequantize(weight, out) if isinstance(weight, Packed) else ops.copy(weight, out)
 
 
-@custom_op("bitlane::get_rows", mutates_args=())
-def get_rows(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+def look_up(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """Ids are checked only on the CPU: reading them from a GPU would make it wait. There a bad id gives NaN."""
     rows, k = shape
     if ids.dtype not in (torch.int32, torch.int64):
@@ -91,6 +90,9 @@ def get_rows(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int]
         raise BitlaneError(f"there is no row {int(bad[0])}; give ids from 0 to {rows - 1}")
     out = w.new_empty((*ids.shape, k), dtype=dtype)
     return call(_trace_get_rows, None, (ids.reshape(-1),), out, argument(w, type, (rows, k)))
+
+
+get_rows = custom_op("bitlane::get_rows", look_up, mutates_args=())
 
 
 @get_rows.register_fake

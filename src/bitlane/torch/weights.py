@@ -43,7 +43,8 @@ class PackedWeights:
         return call(trace_mul_mat, None, (x,), None, memory.argument(self.data, self.type, self.shape))
 
     def rows(self, ids: torch.Tensor) -> torch.Tensor:
-        return ops.get_rows(self.data, ids, self.type, self.shape, self.dtype)
+        look_up = ops.get_rows if ops.is_observed(ids) or self.data.is_meta else ops.look_up
+        return look_up(self.data, ids, self.type, self.shape, self.dtype)
 
     def decoded(self) -> torch.Tensor:
         matrix = ops.dequantize(self.data, self.type, self.shape, self.dtype)
