@@ -52,22 +52,27 @@ def rivals(case: Case, device: Device) -> list[Timed]:
     return [Timed(link(nodes, device, disabled).run, len(nodes)) for disabled in ((), FAST_PATHS)]
 
 
+def speedup(case: Case, device: Device, rounds: int) -> str:
+    """A pair is timed by itself, as another size would leave the caches and the threads worse for one of the two."""
+    if not (pair := rivals(case, device)):
+        return "-"
+    fast, general = abba(pair, device, rounds)
+    return f"{Ratio.of(general, fast).median:.2f}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-b", "--backend", default="auto")
     parser.add_argument("-t", "--threads", type=int)
     parser.add_argument("-p", "--pattern", default="", help="only families whose name matches")
     parser.add_argument("--dtype", type=np.dtype, default="float32")
-    parser.add_argument("--rounds", type=int, default=3, help="of A, B, B, A")
+    parser.add_argument("--rounds", type=int, default=15, help="of A, B, B, A")
     options = parser.parse_args()
     device = open_device(options.backend, options.threads)
     print(f"{device} ({device.description}), {options.dtype}\n")
     print(f"| c = | {' | '.join(map(str, CHANNELS))} |\n| --- |{' ---: |' * len(CHANNELS)}")
     for name in filter(re.compile(options.pattern).search, FAMILIES):
-        pairs = {c: pair for c in CHANNELS if (pair := rivals(FAMILIES[name](c, options.dtype), device))}
-        times = abba([timed for pair in pairs.values() for timed in pair], device, options.rounds) if pairs else []
-        ratios = dict(zip(pairs, map(Ratio.of, times[1::2], times[::2]), strict=True))
-        cells = (f"{ratios[c].median:.2f}" if c in ratios else "-" for c in CHANNELS)
+        cells = (speedup(FAMILIES[name](c, options.dtype), device, options.rounds) for c in CHANNELS)
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
