@@ -20,7 +20,8 @@ class Codec(ctypes.Structure):
     """The start of the struct in codec.h."""
 
     _fields_ = [
-        (name, ctypes.c_int64) for name in ("lanes", "block_bytes", "record_bytes", "gemm_width", "slab", "encode")
+        (name, ctypes.c_int64)
+        for name in ("lanes", "block_bytes", "record_bytes", "gemm_width", "slab", "streams", "encode")
     ]
 
     @property

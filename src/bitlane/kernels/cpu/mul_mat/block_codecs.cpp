@@ -20,26 +20,24 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   if (tokens == 1) {
     // Two tiles share the token's broadcasts, unless a codebook needs the registers.
     constexpr int JOINT = Layout<F>::OCTETS ? 1 : 2;
-    return for_each_run<F, JOINT, L1>(
+    return for_each_run<F, JOINT>(
         tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
           S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
         });
   }
-  for_each_run<F, BATCH_TILES, L1>(tiles, 0, tiles.k, AHEAD,
-                                   [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
-                                     const auto *x = pinned(all + index * tokens), *end = x + tokens;
-                                     Floats* sum = sums + tile;
-                                     for (; end - x >= BATCH_TOKENS; x += BATCH_TOKENS, sum += BATCH_TOKENS * STREAMS)
-                                       S::template multiply<true, BATCH_TOKENS, BATCH_TILES>(sum, STREAMS, runs, x);
-                                     BL_ROLLED_FOR (; x < end; ++x, sum += STREAMS)
-                                       S::template multiply<true, 1, BATCH_TILES>(sum, STREAMS, runs, x);
-                                   });
+  for_each_run<F, BATCH_TILES>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+    const auto *x = pinned(all + index * tokens), *end = x + tokens;
+    Floats* sum = sums + tile;
+    for (; end - x >= BATCH_TOKENS; x += BATCH_TOKENS, sum += BATCH_TOKENS * STREAMS)
+      S::template multiply<true, BATCH_TOKENS, BATCH_TILES>(sum, STREAMS, runs, x);
+    BL_ROLLED_FOR (; x < end; ++x, sum += STREAMS) S::template multiply<true, 1, BATCH_TILES>(sum, STREAMS, runs, x);
+  });
 }
 
 template <class F>
 void expand(void* __restrict panel, const Tiles& tiles, i64 first, i64 count) {
   const i64 to_next_slab = count / F::WEIGHTS * Layout<F>::BYTES * LANES;
-  for_each_run<F, 1, L2>(tiles, first, count, to_next_slab, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
+  for_each_run<F, 1>(tiles, first, count, to_next_slab, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
     static_cast<typename SchemeOf<F>::Run*>(panel)[index * PANEL_TILES + tile] = *run;
   });
 }
@@ -66,6 +64,7 @@ constexpr Codec block_codec() {
       .record_bytes = sizeof(typename S::Record),
       .gemm_width = GEMM_WIDTH<S>,
       .slab = GEMM_SLAB<S>,
+      .streams = BLOCK_STREAMS,
       .encode = quantize<S, ZERO, INTERLEAVED, SHARED>,
       .multiply_tiles = multiply_tiles<F>,
       .expand = expand<F>,

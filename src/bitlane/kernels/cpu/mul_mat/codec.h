@@ -17,8 +17,9 @@ constexpr int RUN = 32, SUPER_BLOCK = 256;
 constexpr int PANEL_TILES = 2, BAND_PANELS = 8;
 constexpr int PANEL_BYTES = 24 << 10;  // at most, to suit an L1 of 32 KB
 
-// One stream does not keep enough cache misses in flight, so tiles from far apart are read side by side.
-constexpr int STREAMS = 4, STREAM_AHEAD = 1024;
+// One stream does not keep enough cache misses in flight, so up to STREAMS tiles from far apart are read side by side.
+// They are prefetched only as far as L2, which can have more misses in flight than L1.
+constexpr int STREAMS = 4, STREAM_AHEAD = 32 * VECTOR_BYTES;
 
 // A few tiles of one matrix. The places after `count` repeat the last, so a kernel may take more than there are.
 struct Tiles {
@@ -39,6 +40,7 @@ struct Codec {
   i64 record_bytes;
   i64 gemm_width;  // tokens that `multiply_panel` takes
   i64 slab;        // of k, in a panel
+  i64 streams;     // tiles that `multiply_tiles` takes
 
   // One token's records, from floats that are padded with zeros to whole runs.
   void (*encode)(u8* records, const float* x, i64 runs, i64 width, bool for_gemm);

@@ -166,15 +166,20 @@ class Decoder {
   Floats scales_[L::GROUPS], biases_[L::GROUPS];
 };
 
+// As many tiles as hold 32 rows. More only crowd L1.
+constexpr int BLOCK_STREAMS = lesser(STREAMS, 32 / LANES);
+
 // Calls visit(tile, index, runs) for the runs of JOINT tiles at a time, over `count` columns from `first` on, which are
 // whole blocks. The tiles take turns run by run, and each prefetches what lies `ahead` bytes on.
-template <class F, int JOINT, CacheLevel LEVEL, class Visit>
+template <class F, int JOINT, class Visit>
 BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead, Visit visit) {
   constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
   const int tile_count = ceil_div(tiles.count, JOINT) * JOINT;
-  if (tile_count < 1) __builtin_unreachable();  // so that the tables may be loaded before the loops
+  // So that the tables may be loaded before the loops, and a loop of one turn is none.
+  if (tile_count < 1 || tile_count > BLOCK_STREAMS) __builtin_unreachable();
+  static_assert(PANEL_TILES <= BLOCK_STREAMS);
   const u8* tables = tiles.tables;
-  Decoder<F> decoders[STREAMS];
+  Decoder<F> decoders[BLOCK_STREAMS];
   for (i64 index = 0, at = first / F::WEIGHTS * BLOCK_BYTES; index < count / RUN; at += BLOCK_BYTES) {
     BL_ROLLED_FOR (int tile = 0; tile < tile_count; ++tile) decoders[tile].open({tiles.bytes[tile] + at});
     BL_ROLLED_FOR (i64 run = 0; run < RUNS; ++run, ++index) {
@@ -182,7 +187,7 @@ BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead,
         typename SchemeOf<F>::Run runs[JOINT];
         BL_UNROLLED_FOR (int i = 0; i < JOINT; ++i) {
           const u8* block = tiles.bytes[tile + i] + at;
-          prefetch<LEVEL, RUN_BYTES>(block + run * RUN_BYTES + ahead);
+          prefetch<L2, RUN_BYTES>(block + run * RUN_BYTES + ahead);
           runs[i] = decoders[tile + i].run({block}, tables, run);
         }
         visit(tile, index, runs);

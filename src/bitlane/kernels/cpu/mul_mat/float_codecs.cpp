@@ -28,7 +28,7 @@ void multiply_rows(Floats* sums, const Tiles& tiles, const float* x, i64 width) 
     for (int tile = 0; tile < STREAMS; ++tile) rows[tile] = row_of<T>(tiles, tile, lane);
     for_each_vector(tiles.k, [&](u64 at, i64 count) BL_INLINE_LAMBDA {
       BL_UNROLLED_FOR (int tile = 0; tile < STREAMS; ++tile) {
-        prefetch<L1>(rows[tile] + at + STREAM_AHEAD / sizeof(T));
+        prefetch<L2>(rows[tile] + at + STREAM_AHEAD / sizeof(T));
         const Floats weights = load(rows[tile] + at, count);
         BL_UNROLLED_FOR (int token = 0; token < TOKENS; ++token)
           partial[tile][token] += weights * load(x + (at / RUN * width + token) * RUN + at % RUN);
@@ -93,6 +93,7 @@ constexpr Codec float_codec() {
       .record_bytes = RUN * sizeof(float),
       .gemm_width = GEMM_WIDTH,
       .slab = PANEL_BYTES / (PANEL_TILES * sizeof(Floats) * RUN) * RUN,
+      .streams = STREAMS,
       .encode = copy_runs,
       .multiply_tiles = multiply_tiles<T>,
       .expand = expand<T>,

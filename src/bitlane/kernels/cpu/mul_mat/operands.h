@@ -93,7 +93,7 @@ struct Product {
   // Tiles `begin` to `end` times the `tokens` of `x`. Token i has row_of(i) of the output.
   template <class RowOf>
   BL_INLINE void stream(i64 expert, i64 begin, i64 end, const u8* x, i64 tokens, Floats* sums, RowOf row_of) const {
-    const i64 step = ceil_div<i64>(end - begin, STREAMS);
+    const i64 step = ceil_div(end - begin, codec->streams);
     for (i64 first = begin; first < begin + step; ++first) {
       const Tiles tiles = weights.select(first, end, step, expert);
       codec->multiply_tiles(sums, tiles, x, tokens);
