@@ -22,11 +22,20 @@ def lookup_tables(format: BlockFormat, isa: str) -> Array:
         entries = np.stack([_joined(codebook[:, odd::2] & 0xFF, 8) for odd in (0, 1)]).astype(entry)
     elif isa == "avx2" or len(codebook) > MOST_PERMUTED:
         entries = _joined(numbers, 4).astype(entry)
+    elif codebook.shape[1] == 4:
+        entries = _joined(numbers[:, [[0, 1], [2, 3]]], 4).T.astype(np.uint8)
     else:
-        halves = numbers.reshape(len(numbers), 2, -1).swapaxes(0, 1)
-        packed = _joined(halves, 4) if codebook.shape[1] == 4 else _joined(halves[..., [0, 2, 1, 3]], 2)
-        entries = packed.astype(np.uint8)
+        return _paired_tables(levels, numbers)
     return np.concatenate([_biased(levels), entries.ravel().view(np.uint8)])
+
+
+def _paired_tables(levels: Array, numbers: Array) -> Array:
+    """The levels of each of a byte's four weights, by where an index has its magnitude and sign; then the entries."""
+    index = np.arange(LEVELS_BYTES)
+    places = (2, 0), (4, 1), (0, 4), (2, 5)
+    tables = [_biased(levels)[(index >> magnitude & 3) + 4 * (index >> sign & 1)] for magnitude, sign in places]
+    entries = _joined(numbers[:, [[4, 5, 0, 1], [6, 7, 2, 3]]], 2).T.astype(np.uint8)
+    return np.concatenate([*tables, entries.ravel()])
 
 
 def _biased(levels: Array) -> Array:

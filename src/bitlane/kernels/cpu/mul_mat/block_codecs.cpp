@@ -19,7 +19,7 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   for (i64 i = 0; i < STREAMS * tokens; ++i) sums[i] = Floats{};
   if (tokens == 1) {
     // Two tiles share the token's broadcasts, unless a codebook needs the registers.
-    constexpr int JOINT = Layout<F>::OCTETS ? 1 : 2;
+    constexpr int JOINT = Layout<F>::OCTETS ? BATCH_TILES : 2;
     return for_each_run<F, JOINT>(
         tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
           S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
@@ -42,14 +42,14 @@ void expand(void* __restrict panel, const Tiles& tiles, i64 first, i64 count) {
   });
 }
 
-template <class S, int ZERO, bool INTERLEAVED>
+template <class S, int ZERO, Order ORDER>
 void run_columns(Floats* __restrict columns, const void* panel, i64 index) {
   const auto& run = static_cast<const typename S::Run*>(panel)[index];
   BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) {
     const int group = slot / QUAD / S::GROUP_QUADS;
     Floats weight = run.scale[group] * to_floats(Ints(run.get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO);
     if constexpr (S::MINS) weight += run.bias[group];
-    columns[weight_in_slot<INTERLEAVED>(slot)] = weight;
+    columns[weight_in_slot<ORDER>(slot)] = weight;
   }
 }
 
@@ -57,7 +57,8 @@ template <class F>
 constexpr Codec block_codec() {
   using S = SchemeOf<F>;
   constexpr int ZERO = Levels<F>::ZERO;
-  constexpr bool INTERLEAVED = Layout<F>::OCTETS, SHARED = F::WEIGHTS == SUPER_BLOCK;
+  constexpr Order ORDER = Layout<F>::PAIRED ? Order::paired : Layout<F>::OCTETS ? Order::interleaved : Order::natural;
+  constexpr bool SHARED = F::WEIGHTS == SUPER_BLOCK;
   return {
       .lanes = LANES,
       .block_bytes = Layout<F>::BYTES,
@@ -65,11 +66,11 @@ constexpr Codec block_codec() {
       .gemm_width = GEMM_WIDTH<S>,
       .slab = GEMM_SLAB<S>,
       .streams = BLOCK_STREAMS,
-      .encode = quantize<S, ZERO, INTERLEAVED, SHARED>,
+      .encode = quantize<S, ZERO, ORDER, SHARED>,
       .multiply_tiles = multiply_tiles<F>,
       .expand = expand<F>,
       .multiply_panel = multiply_panel<S, SHARED>,
-      .run_columns = run_columns<S, ZERO, INTERLEAVED>,
+      .run_columns = run_columns<S, ZERO, ORDER>,
       .bit_moves = bit_moves<F>,
   };
 }

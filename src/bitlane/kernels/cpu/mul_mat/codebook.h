@@ -3,6 +3,7 @@
 // An octet, eight weights, is looked up as a word of eight nibbles. A nibble's low bits number its magnitude, and
 // with the sign as its next bit it picks one of 16 levels, just as the code of a table format does. The low nibbles
 // are the even weights and the high ones the odd, which is why these formats take their activations interleaved.
+// With AVX-512, IQ2 has a shorter way to its levels, in decoder.h.
 #pragma once
 
 #include "common/swar.h"
@@ -59,7 +60,8 @@ class PermutedCodebook {
  public:
   BL_INLINE void open(PackedBlock<F>) {}
 
-  BL_INLINE void octets(Words (&octets)[RUN_OCTETS], PackedBlock<F> block, const u8* entries, i64 run) const {
+  // A word gets the entries of two neighbouring codes: an octet of IQ3, or two of IQ2.
+  BL_INLINE void octets(Words* pairs, PackedBlock<F> block, const u8* entries, i64 run) const {
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS / F::SPAN; ++quad) {
       const __m512i low = __m512i(block.codes(run, quad));
       __mmask64 bit_is_set[F::CODE_BITS] = {};
@@ -71,15 +73,10 @@ class PermutedCodebook {
       }
       const __m512i first = look_up<F::CODE_BITS>(entries, low, bit_is_set);
       const __m512i second = look_up<F::CODE_BITS>(entries + (1 << F::CODE_BITS), low, bit_is_set);
-      // The whole entries of the even codes, and those of the odd ones.
+      // The whole entries of the even bytes' codes, and those of the odd ones.
       const __m512i neighbours = _mm512_set4_epi32(0x0E0F0C0D, 0x0A0B0809, 0x06070405, 0x02030001);
-      const Words pairs[] = {Words(_mm512_mask_shuffle_epi8(first, 0xAAAAAAAA'AAAAAAAA, second, neighbours)),
-                             Words(_mm512_mask_shuffle_epi8(second, 0x55555555'55555555, first, neighbours))};
-      BL_UNROLLED_FOR (int pair = 0; pair < 2; ++pair) {
-        if constexpr (F::SPAN == 4) octets[2 * quad + pair] = pairs[pair];
-        if constexpr (F::SPAN == 8)
-          octets[2 * pair] = spread(pairs[pair], 0), octets[2 * pair + 1] = spread(pairs[pair], 1);
-      }
+      pairs[2 * quad] = Words(_mm512_mask_shuffle_epi8(first, 0xAAAAAAAA'AAAAAAAA, second, neighbours));
+      pairs[2 * quad + 1] = Words(_mm512_mask_shuffle_epi8(second, 0x55555555'55555555, first, neighbours));
     }
   }
 
@@ -99,13 +96,6 @@ class PermutedCodebook {
       return _mm512_mask_blend_epi8(bit_is_set[BITS - 1], look_up<BITS - 1>(table, low, bit_is_set),
                                     look_up<BITS - 1>(table + (1 << (BITS - 1)), low, bit_is_set));
     }
-  }
-
-  // Byte n of an entry holds weights 4n, 4n + 2, 4n + 1 and 4n + 3, so the bytes that start at its bits 0, 2, 8 and
-  // 10 have two neighbours in their nibbles. The levels repeat, so that the top bit of a nibble does not matter.
-  static BL_INLINE Words spread(Words pair, int entry) {
-    const __m512i starts = _mm512_set1_epi64(0x2A282220'0A080200 + entry * 0x10101010'10101010);
-    return Words(_mm512_multishift_epi64_epi8(starts, __m512i(pair)));
   }
 };
 

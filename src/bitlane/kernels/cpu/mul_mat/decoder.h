@@ -115,13 +115,56 @@ struct Quads {
 #endif
 };
 
+#if defined(BL_AVX512)
+
+// IQ2's magnitudes have two bits, so the six that vpermb reads hold two weights with their signs. A table for each of
+// the two gives its level, with no shift or mask between them.
+template <class F>
+  requires Layout<F>::PAIRED
+struct Quads<F, Family::grid> {
+  BL_INLINE void open(PackedBlock<F>) {}
+
+  BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
+    Words pairs[2];
+    PermutedCodebook<F>().octets(pairs, block, tables + 4 * LEVELS_BYTES, run);
+    Words signs = block.word(Layout<F>::FIRST_SIGN / 32, run);
+    if constexpr (F::SIGN_BITS == 7) signs = with_parity(bytes_at(signs, 0x150E0700));
+    BL_UNROLLED_FOR (int pair = 0; pair < 2; ++pair) {
+      // A byte's upper two weights find their signs in its bits 0 and 1, and the lower two in bits 4 and 5.
+      const Words own = bytes_at(signs, 0x0A080200 + 16 * EACH_BYTE * pair);
+      const Words halves[] = {merged(pairs[pair] >> 2, own, 0x03), merged(pairs[pair], own, 0x30)};
+      BL_UNROLLED_FOR (int quad = 0; quad < 4; ++quad)
+        quads[4 * pair + quad] = levels_of<6>(halves[quad / 2], tables + quad * LEVELS_BYTES);
+    }
+  }
+
+ private:
+  // Each byte of `starts` says at which bit of the word that byte of the result starts.
+  static BL_INLINE Words bytes_at(Words words, u32 starts) {
+    return Words(
+        _mm512_multishift_epi64_epi8(_mm512_set1_epi64(starts | u64(starts + 32 * EACH_BYTE) << 32), __m512i(words)));
+  }
+
+  // Each byte's top bit becomes the parity of the other seven.
+  static BL_INLINE Words with_parity(Words bytes) {
+    return Words(_mm512_gf2p8affine_epi64_epi8(__m512i(bytes), _mm512_set1_epi64(0x01020408'1020407F), 0));
+  }
+
+  static BL_INLINE Words merged(Words magnitudes, Words signs, u8 sign_bits) {
+    return magnitudes ^ ((magnitudes ^ signs) & EACH_BYTE * sign_bits);
+  }
+};
+
+#endif
+
 // One block of a tile, from which runs are taken.
 template <class F>
 class Decoder {
   using L = Layout<F>;
   using S = SchemeOf<F>;
-  // A block of one run has no need to keep its scales in memory.
-  static constexpr int KEPT_GROUPS = L::RUNS > 1 ? L::GROUPS : 0;
+  // Scales are worked out ahead and kept in memory, unless a block is one run or one permute looks them up.
+  static constexpr bool PERMUTED_SCALES = LANES == 16 && F::SCALE_BITS == 4 && !S::MINS;
+  static constexpr int KEPT_GROUPS = L::RUNS > 1 && !PERMUTED_SCALES ? L::GROUPS : 0;
 
  public:
   BL_INLINE void open(PackedBlock<F> block) {
@@ -139,21 +182,31 @@ class Decoder {
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
     BL_UNROLLED_FOR (int group = 0; group < S::GROUPS; ++group) {
       const i64 in_block = index * S::GROUPS + group;
-      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : scale_of(block, group);
+      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : scale_of(block, L::RUNS > 1 ? in_block : group);
       if constexpr (S::MINS) run.bias[group] = KEPT_GROUPS ? biases_[in_block] : bias_of(block, group);
     }
     return run;
   }
 
  private:
-  static BL_INLINE Floats scale_of(PackedBlock<F> block, int group) {
+  static BL_INLINE Floats scale_of(PackedBlock<F> block, u32 group) {
     constexpr u32 HALF_ONE = 0x3C00;
     Floats scale = splat(F::d_value(HALF_ONE));
     if constexpr (F::D_BITS == 16) scale *= load(reinterpret_cast<const f16*>(block.d()));
     if constexpr (F::D_BITS == 8) scale = Floats(F::d_bits(load_bytes(block.d())));
-    if constexpr (F::SCALE_BITS > 0)
-      scale *= to_floats(F::template scale_value<Ints>(block.field(L::scale_place(group), F::SCALE_BITS)));
+    if constexpr (F::SCALE_BITS > 0) scale *= sub_scale(block, L::scale_place(group));
     return scale;
+  }
+
+  static BL_INLINE Floats sub_scale(PackedBlock<F> block, u32 place) {
+#if defined(BL_AVX512)
+    if constexpr (PERMUTED_SCALES) {
+      const Ints nibbles{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+      return _mm512_permutexvar_ps(__m512i(block.word(place / 32) >> place % 32),
+                                   to_floats(F::template scale_value<Ints>(nibbles)));
+    }
+#endif
+    return to_floats(F::template scale_value<Ints>(block.field(place, F::SCALE_BITS)));
   }
 
   static BL_INLINE Floats bias_of(PackedBlock<F> block, int group) {

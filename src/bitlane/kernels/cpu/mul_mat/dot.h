@@ -66,15 +66,6 @@ struct Dot {
 #endif
   }
 
-  // For a quad that no other Dot takes. GCC would spend an instruction on its broadcast.
-  BL_INLINE void add_unshared(Words weights, const u32& quad) {
-#if defined(BL_AVX512)
-    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(weights), "m"(quad));
-#else
-    add(weights, broadcast(quad));
-#endif
-  }
-
   BL_INLINE Ints total() const {
     if constexpr (!IN_PAIRS) return Ints(sum);
 #if defined(BL_AVX2)

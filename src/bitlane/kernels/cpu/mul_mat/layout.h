@@ -4,7 +4,8 @@
 //
 //     code planes   each code is cut into pieces of 8, 4, 2 and 1 bits. A plane holds the pieces of one width, so
 //                   that one shift and one mask give those of four neighbouring codes, a byte each
-//     signs         for grid formats, a word for each run: sign n of the run's octet o is bit 4n + o
+//     signs         for grid formats, a word for each run: sign n of the run's octet o is bit 4n + o,
+//                   or if octets are decoded in pairs, the octets' signs lie end to end
 //     small fields  the other signs, the scales and the mins, end to end
 //
 // After the words come d and the offset, in lanes of their own width. Where only seven signs of an octet are stored,
@@ -20,6 +21,7 @@ namespace bitlane {
 template <class F>
 struct Layout {
   static constexpr bool GRID = F::FAMILY == Family::grid, OCTETS = GRID || F::FAMILY == Family::shifted;
+  static constexpr bool PAIRED = GRID && F::SPAN == 8 && VECTOR_BYTES == 64;
   static constexpr int RUNS = F::WEIGHTS / RUN, GROUPS = F::WEIGHTS / F::GROUP, SIGNS = F::WEIGHTS / F::SIGN_SPAN;
   static constexpr int CODES = [] {
     if constexpr (F::FAMILY == Family::trits) return F::CODES;
@@ -49,7 +51,8 @@ struct Layout {
   }
 
   static constexpr int sign_place(int sign, int bit) {
-    return FIRST_SIGN + (GRID ? sign / 4 * 32 + 4 * bit + sign % 4 : sign);
+    if (!GRID) return FIRST_SIGN + sign;
+    return FIRST_SIGN + sign / 4 * 32 + (PAIRED ? sign % 4 * F::SIGN_BITS + bit : 4 * bit + sign % 4);
   }
 
   static constexpr int scale_place(int group) {

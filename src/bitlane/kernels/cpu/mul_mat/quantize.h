@@ -28,13 +28,13 @@ BL_INLINE RunPairs sums_of_halves(RunPairs halves) {
   }
 }
 
-template <class S, int ZERO, bool INTERLEAVED>
+template <class S, int ZERO, Order ORDER>
 BL_INLINE void quantize_run(typename S::Record& record, const float* x, float peak) {
   constexpr float ROUNDER = 0x1.8p23f;  // adding it rounds to an integer, and leaves that in the low bits
   const float inverse = ACTIVATION_PEAK / peak;
   i8 rounded[RUN], slots[RUN];
   BL_ROLLED_FOR (int i = 0; i < RUN; ++i) rounded[i] = i8(bit_cast<i32>(x[i] * inverse + ROUNDER));
-  BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) slots[slot] = rounded[weight_in_slot<INTERLEAVED>(slot)];
+  BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) slots[slot] = rounded[weight_in_slot<ORDER>(slot)];
   const RunPairs bytes = load_as<RunPairs>(slots), even = bytes << 8 >> 8, odd = bytes >> 8;
   store_as(record.quads[0], S::WIDE ? even : bytes);
   if constexpr (S::WIDE) store_as(record.quads[1], odd);
@@ -49,7 +49,7 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
   }
 }
 
-template <class S, int ZERO, bool INTERLEAVED, bool SHARED>
+template <class S, int ZERO, Order ORDER, bool SHARED>
 void quantize(u8* records, const float* x, i64 runs, i64 width, bool for_gemm) {
   float peak = 0;
   for (i64 run = 0; run < runs; ++run, x += RUN) {
@@ -58,7 +58,7 @@ void quantize(u8* records, const float* x, i64 runs, i64 width, bool for_gemm) {
     } else if (run % SHARED_RUNS == 0) {
       peak = peak_of(x, SHARED_RUNS * RUN);
     }
-    quantize_run<S, ZERO, INTERLEAVED>(reinterpret_cast<typename S::Record*>(records)[run * width], x, peak);
+    quantize_run<S, ZERO, ORDER>(reinterpret_cast<typename S::Record*>(records)[run * width], x, peak);
   }
 }
 

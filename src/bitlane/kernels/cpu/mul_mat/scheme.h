@@ -70,8 +70,7 @@ struct Scheme {
         BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
           Dot<WIDE>& dot = dots[token][tile];
           if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
-          if constexpr (TILES == 1) dot.add_unshared(runs[tile].quads[quad][part], x[token].quads[part][quad]);
-          if constexpr (TILES > 1) dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
+          dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
           if (step == DEPTH * PARTS - 1) totals[token][tile] += dot.total();
         }
       }
@@ -83,10 +82,20 @@ struct Scheme {
 template <int GROUP, int ZERO, int TOP, bool WIDE = is_wide(ZERO + TOP)>
 using SchemeFor = Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE>;
 
-// Which weight of a run sits in byte `slot` of its quads. If INTERLEAVED, each eight go even ones first.
-template <bool INTERLEAVED>
+// The order in which a run's weights come out of their decoder, and so that of its activations.
+enum class Order {
+  natural,
+  interleaved,  // each eight go even ones first
+  paired,       // of each sixteen, a quad has weights w, w + 2, w + 8 and w + 10, for w = 0, 1, 4 and 5
+};
+
+// Which weight of a run sits in byte `slot` of its quads.
+template <Order ORDER>
 BL_INLINE constexpr int weight_in_slot(int slot) {
-  return INTERLEAVED ? slot / 8 * 8 + slot % 4 * 2 + slot / 4 % 2 : slot;
+  const int quad = slot / QUAD, byte = slot % QUAD;
+  if (ORDER == Order::interleaved) return quad / 2 * 8 + quad % 2 + 2 * byte;
+  if (ORDER == Order::paired) return quad / 4 * 16 + quad / 2 % 2 * 4 + quad % 2 + byte / 2 * 8 + byte % 2 * 2;
+  return slot;
 }
 
 }  // namespace bitlane
