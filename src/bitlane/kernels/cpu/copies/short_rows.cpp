@@ -3,7 +3,7 @@
 // The pattern of a vector's bytes repeats every few vectors, a period, so the plan works it out once, as taps: a tap
 // loads one window of a source and moves some of its bytes into place. From period to period a window advances by an
 // add. A task owns a run of periods.
-#include "cpu/vector.h"
+#include "cpu/hints.h"
 
 namespace bitlane {
 
@@ -30,6 +30,10 @@ BL_INLINE Window place(Window vector, Window window, Window picks) {
 #endif
 }
 
+// One thread's loads keep too few cache misses in flight. Where a vector is a whole cache line, it is cheap to prefetch
+// the one some periods on. Elsewhere two distant parts take turns.
+constexpr int PERIODS_AHEAD = VECTOR_BYTES == LINE_BYTES ? 24 : 0, STREAMS = PERIODS_AHEAD ? 1 : 2;
+
 // Several periods at once share the reading of each tap.
 template <int PERIODS>
 BL_INLINE void weave(u8* to, i64 period_bytes, List<Tap> taps, i64 plane, i64 period) {
@@ -39,16 +43,20 @@ BL_INLINE void weave(u8* to, i64 period_bytes, List<Tap> taps, i64 plane, i64 pe
     do {
       const Window picks = load_as<Window>(tap->picks);
       const u8* from = tap->from + plane * tap->plane_stride + period * tap->advance;
-      for (int i = 0; i < PERIODS; ++i, from += tap->advance)
+      for (int i = 0; i < PERIODS; ++i, from += tap->advance) {
+        if (PERIODS_AHEAD) prefetch<L2>(from + PERIODS_AHEAD * tap->advance);
         vectors[i] = place(vectors[i], load_as<Window>(from), picks);
+      }
     } while (!tap++->ends_vector);
-    for (int i = 0; i < PERIODS; ++i) store_as(to + i * period_bytes, vectors[i]);
+    for (int i = 0; i < PERIODS; ++i) {
+      if (PERIODS_AHEAD) prefetch<L2>(to + (i + PERIODS_AHEAD) * period_bytes);
+      store_as(to + i * period_bytes, vectors[i]);
+    }
   }
 }
 
 void short_rows(Task task, u8* out, i64 plane_stride, i64 planes, i64 periods, i64 period_bytes, List<Tap> taps) {
-  // Two distant parts take turns, which keeps more cache misses in flight. Prefetching does not.
-  constexpr int AT_ONCE = 8, STREAMS = 2;
+  constexpr int AT_ONCE = 8;
   for (i64 at = task.begin(planes * periods), end = task.end(planes * periods); at < end;) {
     const i64 plane = at / periods, stop = lesser(periods, end - plane * periods);
     u8* to = out + plane * plane_stride;

@@ -6,8 +6,8 @@
 // within each slab of k, and the slabs follow one another.
 #pragma once
 
+#include "cpu/hints.h"
 #include "cpu/layers/views.h"
-#include "cpu/mul_mat/hints.h"
 
 namespace bitlane {
 
