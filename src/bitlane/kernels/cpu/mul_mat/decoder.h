@@ -162,9 +162,9 @@ template <class F>
 class Decoder {
   using L = Layout<F>;
   using S = SchemeOf<F>;
-  // Scales are worked out ahead and kept in memory, unless a block is one run or one permute looks them up.
-  static constexpr bool PERMUTED_SCALES = LANES == 16 && F::SCALE_BITS == 4 && !S::MINS;
-  static constexpr int KEPT_GROUPS = L::RUNS > 1 && !PERMUTED_SCALES ? L::GROUPS : 0;
+  // Scales are worked out ahead and kept in memory, unless a block is one run. Storing whole cache lines would cost
+  // more than it saves.
+  static constexpr int KEPT_GROUPS = L::RUNS > 1 && VECTOR_BYTES < LINE_BYTES ? L::GROUPS : 0;
 
  public:
   BL_INLINE void open(PackedBlock<F> block) {
@@ -181,9 +181,9 @@ class Decoder {
     typename S::Run run;
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
     BL_UNROLLED_FOR (int group = 0; group < S::GROUPS; ++group) {
-      const i64 in_block = index * S::GROUPS + group;
-      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : scale_of(block, L::RUNS > 1 ? in_block : group);
-      if constexpr (S::MINS) run.bias[group] = KEPT_GROUPS ? biases_[in_block] : bias_of(block, group);
+      const i64 in_block = (L::RUNS > 1 ? index * S::GROUPS : 0) + group;
+      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : scale_of(block, in_block);
+      if constexpr (S::MINS) run.bias[group] = KEPT_GROUPS ? biases_[in_block] : bias_of(block, in_block);
     }
     return run;
   }
@@ -200,7 +200,7 @@ class Decoder {
 
   static BL_INLINE Floats sub_scale(PackedBlock<F> block, u32 place) {
 #if defined(BL_AVX512)
-    if constexpr (PERMUTED_SCALES) {
+    if constexpr (F::SCALE_BITS == 4) {  // the permute masks, converts and decodes
       const Ints nibbles{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
       return _mm512_permutexvar_ps(__m512i(block.word(place / 32) >> place % 32),
                                    to_floats(F::template scale_value<Ints>(nibbles)));
@@ -209,7 +209,7 @@ class Decoder {
     return to_floats(F::template scale_value<Ints>(block.field(place, F::SCALE_BITS)));
   }
 
-  static BL_INLINE Floats bias_of(PackedBlock<F> block, int group) {
+  static BL_INLINE Floats bias_of(PackedBlock<F> block, u32 group) {
     Floats bias = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
     if constexpr (F::MIN_BITS > 0) bias *= to_floats(block.field(L::min_place(group), F::MIN_BITS));
     return bias;
