@@ -169,36 +169,45 @@ class Decoder {
  public:
   BL_INLINE void open(PackedBlock<F> block) {
     quads_.open(block);
+    const Factors factors = factors_of(block);
     BL_UNROLLED_FOR (int group = 0; group < KEPT_GROUPS; ++group) {
-      scales_[group] = scale_of(block, group);
-      if constexpr (S::MINS) biases_[group] = bias_of(block, group);
+      scales_[group] = factors.d * sub_scale(block, group);
+      if constexpr (S::MINS) biases_[group] = factors.offset * sub_min(block, group);
     }
   }
 
   BL_INLINE typename S::Run run(PackedBlock<F> block, const u8* tables, i64 index) const {
     Words quads[RUN_QUADS];
     quads_.decode(quads, block, tables, index);
+    const Factors factors = factors_of(block);
     typename S::Run run;
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
     BL_UNROLLED_FOR (int group = 0; group < S::GROUPS; ++group) {
       const i64 in_block = (L::RUNS > 1 ? index * S::GROUPS : 0) + group;
-      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : scale_of(block, in_block);
-      if constexpr (S::MINS) run.bias[group] = KEPT_GROUPS ? biases_[in_block] : bias_of(block, in_block);
+      run.scale[group] = KEPT_GROUPS ? scales_[in_block] : factors.d * sub_scale(block, in_block);
+      if constexpr (S::MINS)
+        run.bias[group] = KEPT_GROUPS ? biases_[in_block] : factors.offset * sub_min(block, in_block);
     }
     return run;
   }
 
  private:
-  static BL_INLINE Floats scale_of(PackedBlock<F> block, u32 group) {
+  struct Factors {
+    Floats d, offset;
+  };
+
+  static BL_INLINE Factors factors_of(PackedBlock<F> block) {
     constexpr u32 HALF_ONE = 0x3C00;
-    Floats scale = splat(F::d_value(HALF_ONE));
-    if constexpr (F::D_BITS == 16) scale *= load(reinterpret_cast<const f16*>(block.d()));
-    if constexpr (F::D_BITS == 8) scale = Floats(F::d_bits(load_bytes(block.d())));
-    if constexpr (F::SCALE_BITS > 0) scale *= sub_scale(block, L::scale_place(group));
-    return scale;
+    Factors factors{splat(F::d_value(HALF_ONE))};
+    if constexpr (F::D_BITS == 16) factors.d *= load(reinterpret_cast<const f16*>(block.d()));
+    if constexpr (F::D_BITS == 8) factors.d = Floats(F::d_bits(load_bytes(block.d())));
+    if constexpr (S::MINS) factors.offset = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
+    return factors;
   }
 
-  static BL_INLINE Floats sub_scale(PackedBlock<F> block, u32 place) {
+  static BL_INLINE Floats sub_scale(PackedBlock<F> block, u32 group) {
+    if constexpr (F::SCALE_BITS == 0) return splat(1);
+    const u32 place = L::scale_place(group);
 #if defined(BL_AVX512)
     if constexpr (F::SCALE_BITS == 4) {  // the permute masks, converts and decodes
       const Ints nibbles{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -209,10 +218,8 @@ class Decoder {
     return to_floats(F::template scale_value<Ints>(block.field(place, F::SCALE_BITS)));
   }
 
-  static BL_INLINE Floats bias_of(PackedBlock<F> block, u32 group) {
-    Floats bias = load(reinterpret_cast<const f16*>(block.offset())) * float(F::OFFSET_SIGN);
-    if constexpr (F::MIN_BITS > 0) bias *= to_floats(block.field(L::min_place(group), F::MIN_BITS));
-    return bias;
+  static BL_INLINE Floats sub_min(PackedBlock<F> block, u32 group) {
+    return F::MIN_BITS > 0 ? to_floats(block.field(L::min_place(group), F::MIN_BITS)) : splat(1);
   }
 
   Quads<F> quads_;
