@@ -8,6 +8,7 @@ from bitlane.ops.copy import Copy, copy, reshape
 from bitlane.ops.delta_rule import DeltaRule, delta_rule
 from bitlane.ops.dequantize import Dequantize, dequantize
 from bitlane.ops.elementwise import Add, Elementwise, Mul, SiluMul, add, mul, silu_mul
+from bitlane.ops.family import Family
 from bitlane.ops.get_rows import GetRows, get_rows
 from bitlane.ops.mix_experts import MixExperts, mix_experts
 from bitlane.ops.mul_mat import MulMat, MulMatIndexed, Projection, mul_mat, mul_mat_indexed
@@ -30,6 +31,7 @@ __all__ = [
     "DeltaRule",
     "Dequantize",
     "Elementwise",
+    "Family",
     "GetRows",
     "MixExperts",
     "Mul",

@@ -10,6 +10,7 @@ import numpy as np
 
 from bitlane.errors import BitlaneError
 from bitlane.ops.copy import reshape
+from bitlane.ops.family import Family
 from bitlane.ops.functions import rms_normalized, silu
 from bitlane.ops.node import Host, Node, Operand, emit
 from bitlane.tensor import FLOATS, I32, Array, Tensor
@@ -29,6 +30,7 @@ class Projection(Node):
     norm: Tensor | None = None  # (k,), or (d,) to normalize each run of d values by itself
     eps: float = 0.0
     gate: Tensor | None = None  # the shape of x
+    family: Family | None = None  # the engine sets it; an eager call has none
 
     def activation(self, host: Host) -> Array:
         x = host.floats(self.x)
