@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf import GGMLQuantizationType
 from rivals import Entry, Rival, host_bytes
 
 from bitlane import ops
 from bitlane.backends import Device
 from bitlane.harness.timing import Rotation, Timed
-from bitlane.quants import Packed
+from bitlane.quants import STORED_TYPES, Packed
 from bitlane.tensor import Tensor
 from bitlane.tensor.dtypes import NATIVE_NAMES
 
@@ -53,9 +52,9 @@ class Library:
         return call
 
 
-def _type(operand: ops.Operand) -> GGMLQuantizationType:
-    is_packed = isinstance(operand, Packed)
-    return operand.format.gguf_type if is_packed else GGMLQuantizationType[NATIVE_NAMES[operand.dtype].upper()]
+def _type(operand: ops.Operand) -> int:
+    name = operand.format.name if isinstance(operand, Packed) else NATIVE_NAMES[operand.dtype].upper()
+    return STORED_TYPES[name].number
 
 
 def _extents(shape: tuple[int, ...]) -> list[c_int64]:
@@ -158,7 +157,7 @@ class Ggml(Rival):
                 buffer = ggml.backend_alloc_ctx_tensors_from_buft(context, kind)
                 attempt.callback(ggml.backend_buffer_free, buffer)
                 ggml.backend_buffer_set_usage(buffer, WEIGHTS_USAGE)
-                x = ggml.new_tensor_4d(context, GGMLQuantizationType.F32, *_extents((512, weight.shape[-1])))
+                x = ggml.new_tensor_4d(context, STORED_TYPES["F32"].number, *_extents((512, weight.shape[-1])))
                 if ggml.backend_supports_op(self._backend, ggml.mul_mat(context, tensor, x), returns=c_bool):
                     self._upload(tensor, weight)
                     cleanup.push(attempt.pop_all())

@@ -4,11 +4,10 @@ from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
-import gguf
 import pytest
-from gguf import GGMLQuantizationType as QType
 
 from bitlane.files.gguf_file import read_gguf
+from bitlane.quants import FORMATS
 from bitlane.text.chat import ChatTemplate
 from bitlane.text.tokenizer import Tokenizer
 
@@ -27,13 +26,13 @@ def small(monkeypatch):
 
 @pytest.mark.parametrize("type", [type for type in synth.TYPES if type != "MIXED"])
 def test_weights_keep_the_size_of_activations(type):
-    weights = gguf.dequantize(synth.block_pool(QType[type], 1024, 0), QType[type]) * 1024**0.5
+    weights = FORMATS[type].decode(synth.block_pool(type, 1024, 0)) * 1024**0.5
     assert weights.mean() == pytest.approx(0, abs=0.05)
     assert weights.std() == pytest.approx(1, abs=0.05)
 
 
 def test_the_mix_has_the_published_proportions():
-    types = Counter(qtype.name for _, qtype in synth.stored_types(synth.PRESETS["qwen35-27b"], "MIXED"))
+    types = Counter(kind for _, kind in synth.stored_types(synth.PRESETS["qwen35-27b"], "MIXED"))
     assert types["Q8_0"] == 96
     assert {name: types[name] for name in synth.MIX} == pytest.approx(dict(synth.MIX), abs=3)
 

@@ -8,9 +8,11 @@ from bitlane.backends import open_device
 from bitlane.harness.case import Inputs, random_weights
 from bitlane.harness.cases import weights as cases
 from bitlane.harness.check import check, link, nmse
-from bitlane.quants import FORMATS
+from bitlane.quants import FORMATS, Family
 
-each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
+each_format = pytest.mark.parametrize(
+    "format", [row for row in FORMATS.values() if row.family is not Family.FLOAT], ids=str
+)
 
 
 @each_format

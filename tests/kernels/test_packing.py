@@ -6,9 +6,10 @@ import pytest
 import bitlane as bl
 from bitlane.quants import FORMATS
 
-pytestmark = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
+each_format = pytest.mark.parametrize("format", FORMATS.values(), ids=str)
 
 
+@each_format
 def test_any_bytes_survive_packing_and_decode_as_gguf_does(device, format):
     blocks = np.random.default_rng(0).integers(0, 256, (2, 19, 9 * format.block_bytes), np.uint8)
     weight = bl.QTensor.from_blocks(blocks, format.name, device=device.name)
@@ -17,6 +18,20 @@ def test_any_bytes_survive_packing_and_decode_as_gguf_does(device, format):
         np.testing.assert_array_equal(weight.dequantize(), format.decode(blocks))
 
 
+@each_format
 def test_packed_weights_are_hardly_larger_than_the_file(device, format):
     weight = device.pack(format, np.zeros((32, format.row_bytes(256)), np.uint8))
     assert weight.buffer.nbytes <= 1.05 * weight.nbytes
+
+
+@pytest.mark.parametrize(
+    ("type", "block", "first_weights"),
+    [
+        ("Q1_0", [0x00, 0x38, 0b1101, *[0] * 15], [0.5, -0.5, 0.5, 0.5, -0.5]),
+        ("Q2_0", [0x00, 0x38, 0b11_10_01_00, 1, *[0] * 14], [-0.5, 0, 0.5, 1, 0]),
+        ("F8_E4M3", [0x38, 0xFE, 0x01, 0x7F, 0xFF], [1, -448, 2**-9, np.nan, np.nan]),
+    ],
+)
+def test_types_that_gguf_cannot_decode(device, type, block, first_weights):
+    weight = bl.QTensor.from_blocks(np.uint8([block]), type, device=device.name)
+    np.testing.assert_array_equal(weight.dequantize()[0, :5], first_weights)

@@ -13,9 +13,10 @@ from mmap import mmap
 from pathlib import Path
 from typing import Any
 
-from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+from gguf import GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 
 from bitlane.errors import BitlaneError
+from bitlane.quants import STORED_BY_NUMBER
 
 MAGIC = b"GGUF"
 VERSIONS = (2, 3)
@@ -139,12 +140,12 @@ class _Parser:
             raise self.damaged(f"tensor {name!r} has {rank} dimensions, and the limit is {MAX_DIMENSIONS}")
         shape = self.numbers("Q", rank)[::-1] or (1,)
         (type_id,), (offset,) = self.numbers("I"), self.numbers("Q")
-        if type_id not in GGML_QUANT_SIZES:
+        if type_id not in STORED_BY_NUMBER:
             raise BitlaneError(
                 f"{self.path} stores {name!r} in the unknown type {type_id}; get another quantization of this model"
             )
-        stored_as = GGMLQuantizationType(type_id)
-        block_weights, block_bytes = GGML_QUANT_SIZES[stored_as]
+        stored_as = STORED_BY_NUMBER[type_id]
+        block_weights, block_bytes = stored_as.block_weights, stored_as.block_bytes
         if shape[-1] % block_weights or math.prod(filter(None, shape)) > MAX_TENSOR_ELEMENTS:
             raise self.damaged(f"tensor {name!r} has the shape {shape}, impossible in {stored_as.name}")
         byte_shape = (*shape[:-1], shape[-1] // block_weights * block_bytes)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from bitlane.quants.formats import BlockFormat
-from bitlane.tensor import Buffer, Shape
+from bitlane.quants.formats import BlockFormat, Family
+from bitlane.tensor import Buffer, Shape, Tensor
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -33,3 +33,8 @@ class Packed:
 
     def __repr__(self) -> str:
         return f"{self.format}{list(self.shape)}"
+
+
+def is_quantized(weight: Packed | Tensor) -> bool:
+    """Whether it decodes to integer levels and scales. The others, float8 among them, are multiplied as floats."""
+    return isinstance(weight, Packed) and weight.format.family is not Family.FLOAT

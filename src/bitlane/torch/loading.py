@@ -8,12 +8,11 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import nn
 
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import StoredTensor, read_gguf
-from bitlane.quants import FLOAT_TYPES, FORMATS
+from bitlane.quants import FLOAT_TYPES, FORMATS, STORED_TYPES
 from bitlane.tensor import Array, Shape
 from bitlane.torch.modules import Embedding, Linear, PackedModule
 from bitlane.torch.weights import PackedWeights
@@ -39,7 +38,7 @@ class Source:
 
     @property
     def block_weights(self) -> int:
-        return GGML_QUANT_SIZES[GGMLQuantizationType[self.stored.type]][0]
+        return STORED_TYPES[self.stored.type].block_weights
 
     def packed(self, shape: Shape, like: torch.Tensor) -> PackedWeights:
         blocks, order = self._in_order(self.stored.blocks.reshape(shape[0], -1)), None

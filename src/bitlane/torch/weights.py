@@ -8,18 +8,17 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quant_shape_from_byte_shape
 
 from bitlane.eager.call import call
 from bitlane.eager.functions import trace_mul_mat
 from bitlane.errors import BitlaneError
-from bitlane.quants import FLOAT_TYPES, FORMATS
+from bitlane.quants import FLOAT_TYPES, FORMATS, STORED_TYPES
 from bitlane.tensor import Array, Shape
 from bitlane.torch import memory, ops
 
 # The keys of a stored matrix. State dicts and pickles hold them, so they must not change.
 BLOCKS, TYPE, COLUMNS, LIKE = "weight", "weight_type", "weight_columns", "like"
-TYPE_NAMES = {GGMLQuantizationType[name].value: name for name in (*FLOAT_TYPES, *FORMATS)}
+TYPE_NAMES = {STORED_TYPES[name].number: name for name in (*FLOAT_TYPES, *FORMATS)}
 
 
 class PackedWeights:
@@ -31,7 +30,8 @@ class PackedWeights:
     def __init__(self, blocks: Array, type: str, like: torch.Tensor, columns: torch.Tensor | None = None) -> None:
         """`like` gives the device, and the type to decode to. Stored column i is the matrix's `columns[i]`."""
         self.type, self.dtype = type, like.dtype
-        self.shape: Shape = quant_shape_from_byte_shape(blocks.shape, GGMLQuantizationType[type])
+        *_, block_weights, block_bytes = STORED_TYPES[type]
+        self.shape: Shape = (*blocks.shape[:-1], blocks.shape[-1] // block_bytes * block_weights)
         self.data = memory.pack(blocks, type, like.device)
         self.columns = None if columns is None else columns.to(like.device)
 
@@ -65,7 +65,7 @@ class PackedWeights:
 
     def state(self) -> dict[str, torch.Tensor]:
         """GGUF's blocks, and its number for their type. The blocks are on the CPU, to spare a GPU's memory."""
-        number = torch.tensor(GGMLQuantizationType[self.type].value, device=self.data.device)
+        number = torch.tensor(STORED_TYPES[self.type].number, device=self.data.device)
         state = {BLOCKS: self._blocks(), TYPE: number}
         return state if self.columns is None else state | {COLUMNS: self.columns}
 
@@ -89,7 +89,7 @@ class PackedWeights:
         return torch.from_numpy(memory.unpack(self.data, self.type, self.shape))
 
     def _blocks_shape(self, type: str) -> Shape:
-        (rows, k), (block_weights, block_bytes) = self.shape, GGML_QUANT_SIZES[GGMLQuantizationType[type]]
+        (rows, k), (*_, block_weights, block_bytes) = self.shape, STORED_TYPES[type]
         if k % block_weights:
             raise BitlaneError(f"a row of {k} weights is not whole {type} blocks; load weights of this layer's shape")
         return rows, k // block_weights * block_bytes

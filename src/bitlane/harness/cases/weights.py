@@ -6,7 +6,7 @@ import numpy as np
 
 from bitlane import ops
 from bitlane.harness.case import Case, Inputs
-from bitlane.quants import FLOAT_TYPES, FORMATS
+from bitlane.quants import FLOAT_TYPES, FORMATS, STORED_TYPES
 from bitlane.tensor import BF16, F16, F32, Array, DType, Tensor
 
 TYPES = [*FORMATS, *FLOAT_TYPES]
@@ -17,7 +17,7 @@ BOUND, OUTLIER_BOUND = 2e-4, 3e-3
 
 
 def _block(kind: str) -> int:
-    return FORMATS[kind].block_weights if kind in FORMATS else 31
+    return max(STORED_TYPES[kind].block_weights, 31)
 
 
 def product(kind: str, m: int, k: int, n: int, dtype: DType = F32) -> Case:
@@ -134,6 +134,7 @@ def _tests() -> Iterator[Case]:
         yield from (product(kind, 83, 7 * _block(kind), n) for n in REGIMES)
         yield lookup(kind)
     yield from (decoded(kind, 37, 3 * _block(kind)) for kind in FORMATS)
+    yield decoded("F8_E4M3", 3, 5, 100, dtype=BF16)
     yield from (decoded("Q4_K", 3, 20, 256, dtype=dtype) for dtype in (F32, F16, BF16))
     for kind in SAMPLE_TYPES:
         yield from (product(kind, 150, 512, n) for n in (2, 3, 8, 9, 16, 17, 33, 64, 65, 260))
@@ -153,6 +154,9 @@ def _tests() -> Iterator[Case]:
         yield fused({"IQ3_S": 96, "Q4_K": 40, "Q4_0": 4, "Q4_0 ": 4}, 512, n, norm=512)
         yield fused({"F16": 96, "F32": 6, "F32 ": 1}, 96, n, norm=96)
         yield product("Q4_0", 24, 70_016, n)
+        yield fused({"F8_E4M3": 75, "F8_E4M3 ": 9}, 2560, n, norm=2560)
+        yield fused({"F8_E4M3": 75, "Q8_0": 9}, 512, n, norm=512)
+        yield indexed("F8_E4M3", 6, 3, 21, 200, n, "down")
     yield from (
         of_view("BF16", 184, k, n, stride)
         for k, stride in ((92, 264), (90, 124), (232, 265), (92, 0))

@@ -26,6 +26,9 @@ struct f16 {
 struct bf16 {
   u16 bits;
 };
+struct F8_E4M3 {  // only weights have this type
+  u8 bits;
+};
 
 template <class A, class B>
 constexpr bool is_same = false;
@@ -79,6 +82,19 @@ BL_INLINE float to_float(f16 value) {
   return bit_cast<float>(sign | (magnitude >= 0x7C00u << 13 ? magnitude | 0x7F800000 : finite));
 #endif
 }
+
+// A 256th of a float8 as an f16, from the float8's bits with their sign extended to 16. `Bits` may be a vector.
+// Both types put their subnormals under the same exponent, so a shift does it. That leaves a copy of the sign in the
+// top bit of the exponent. One more step carries into that bit for the NaN alone, so the XOR sets it for that alone.
+template <class Bits>
+BL_INLINE Bits shrunk_float8(Bits extended) {
+  const Bits moved = extended << 7;
+  return moved ^ ((moved + 0x80) & 0x4000);
+}
+
+constexpr float FLOAT8_SHRINK = 256;
+
+BL_INLINE float to_float(F8_E4M3 value) { return FLOAT8_SHRINK * to_float(f16{shrunk_float8<u16>(i8(value.bits))}); }
 
 // Rounds to nearest, ties to even.
 template <class To>

@@ -87,6 +87,19 @@ BL_INLINE Floats load(const f16* from) {
 #endif
 }
 
+BL_INLINE Floats load(const F8_E4M3* from) {
+  using Halves = Vector<u16, LANES>;
+#if defined(BL_AVX512)
+  const Halves extended = Halves(_mm256_cvtepi8_epi16(load_as<__m128i>(from)));
+#elif defined(BL_AVX2)
+  const Halves extended = Halves(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load_as<i64>(from))));
+#else
+  const Halves extended = __builtin_convertvector(load_as<Vector<i8, LANES> >(from), Halves);
+#endif
+  const Halves halves = shrunk_float8(extended);
+  return FLOAT8_SHRINK * load(reinterpret_cast<const f16*>(&halves));
+}
+
 BL_INLINE void store(float* to, Floats values) { store_as(to, values); }
 
 template <class Half>

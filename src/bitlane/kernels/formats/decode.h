@@ -6,9 +6,10 @@
 #include "formats/table.h"
 #include "formats/trits.h"
 
-// Applies a macro to the name of every format.
+// Applies a macro to the name of every format that has levels.
 // clang-format off
 #define BL_EACH_FORMAT(X)                                                                              \
+  X(Q1_0) X(Q2_0)                                                                                      \
   X(Q4_0) X(Q4_1) X(Q5_0) X(Q5_1) X(Q8_0) X(Q2_K) X(Q3_K) X(Q4_K) X(Q5_K) X(Q6_K) X(TQ1_0) X(TQ2_0)    \
   X(IQ4_NL) X(IQ4_XS) X(MXFP4) X(NVFP4) X(IQ2_XXS) X(IQ2_XS) X(IQ2_S) X(IQ3_XXS) X(IQ3_S) X(IQ1_S) X(IQ1_M)
 // clang-format on
@@ -50,7 +51,7 @@ struct Block {
     if constexpr (F::FAMILY == Family::trits) {
       return F::trit(i).of(F::code(F::trit(i).code).read(bytes)) - F::ZERO;
     } else if constexpr (F::FAMILY == Family::linear) {
-      return int(F::code(i).read(bytes) ^ (F::SIGNED_CODE ? F::ZERO : 0)) - F::ZERO;
+      return F::STEP * int(F::code(i).read(bytes) ^ (F::SIGNED_CODE ? F::ZERO : 0)) - F::ZERO;
     } else {
       const int value = codebook[F::code(i / F::SPAN).read(bytes) * F::SPAN + i % F::SPAN];
       if constexpr (F::FAMILY == Family::grid) return signs(i / 8) >> i % 8 & 1 ? -value : value;

@@ -14,7 +14,7 @@
 namespace bitlane {
 
 enum class Family {
-  linear,   // level = code - ZERO
+  linear,   // level = STEP * code - ZERO
   table,    // level = codebook[code], from 16 entries
   grid,     // a code picks SPAN magnitudes from the codebook, and each weight has a sign bit
   shifted,  // a code picks SPAN values from -1, 0, 1; level = 8 * value + 1, or - 1 if the sign bit is set
@@ -84,7 +84,7 @@ using Named = decltype(T() + 0);
 // The defaults, which a format overrides. A field of zero bits is absent and has no function for its place.
 struct Format {
   static constexpr int SPAN = 1;  // weights that one code stands for
-  static constexpr int ZERO = 0;
+  static constexpr int STEP = 1, ZERO = 0;
   static constexpr int PEAK = 0;    // the greatest magnitude of a level that comes from a codebook
   static constexpr int GROUP = 32;  // weights that share a scale and a min
   static constexpr int D_BITS = 16, OFFSET_BITS = 0, SCALE_BITS = 0, MIN_BITS = 0;

@@ -13,6 +13,16 @@ struct Linear : Format {
   static constexpr bool SIGNED_CODE = false;
 };
 
+struct Q1_0 : Linear {
+  static constexpr int WEIGHTS = 128, BYTES = 18, CODE_BITS = 1, STEP = 2, ZERO = 1;
+  static BL_INLINE constexpr Bits code(int i) { return item(2, i, 1); }
+};
+
+struct Q2_0 : Linear {
+  static constexpr int WEIGHTS = 64, BYTES = 18, CODE_BITS = 2, ZERO = 1;
+  static BL_INLINE constexpr Bits code(int i) { return item(2, i, 2); }
+};
+
 struct Q4_0 : Linear {
   static constexpr int WEIGHTS = 32, BYTES = 18, CODE_BITS = 4, ZERO = 8;
   static BL_INLINE constexpr Bits code(int i) { return striped(2, i, 4, 16); }

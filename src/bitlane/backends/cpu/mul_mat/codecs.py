@@ -9,7 +9,7 @@ from bitlane.backends.cpu.device import Cpu
 from bitlane.backends.cpu.mul_mat.tables import lookup_tables
 from bitlane.backends.steps import Argument
 from bitlane.ops import Operand
-from bitlane.quants import BlockFormat, Packed
+from bitlane.quants import BlockFormat, Family, Packed
 from bitlane.tensor import FLOATS, Shape, Tensor, round_up
 from bitlane.tensor.dtypes import NATIVE_NAMES
 
@@ -45,10 +45,10 @@ def amx_codec(isa: str) -> Codec | None:
 
 
 def packed_strides(cpu: Cpu, format: BlockFormat, shape: Shape) -> tuple[int, int]:
-    """The bytes of a row, and of a matrix with its rows padded to whole tiles."""
+    """The bytes of a row, and of a matrix with its rows padded to whole tiles. Floats have no tiles."""
     codec = _codec(cpu.isa, format.name)
     row_bytes = shape[-1] // format.block_weights * int(codec.block_bytes)
-    return row_bytes, round_up(shape[-2], codec.lanes) * row_bytes
+    return row_bytes, round_up(shape[-2], 1 if format.family is Family.FLOAT else codec.lanes) * row_bytes
 
 
 def matrix_count(shape: Shape) -> int:

@@ -5,6 +5,7 @@ from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import tasks_for
 from bitlane.backends.cpu.mul_mat.codecs import float_rows, matrix_count, weights
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows
+from bitlane.quants import is_quantized
 from bitlane.tensor import FLOATS, I32, Tensor
 
 
@@ -16,8 +17,10 @@ def _dequantize_plan(node: ops.Dequantize, cpu: Cpu) -> list[Call]:
     if not node.out.size:
         return []
     out = node.out.reshape(-1, node.out.shape[-1])
-    arguments = float_rows(out), weights(cpu, node.weight), matrix_count(node.weight.shape)
-    return [call("dequantize", tasks_for(cpu, out.shape[0], out.size), *arguments)]
+    count, tasks, matrices = out.shape[0], tasks_for(cpu, out.shape[0], out.size), weights(cpu, node.weight)
+    if not is_quantized(node.weight):
+        return [call("get_float8_rows", tasks, float_rows(out), None, count, matrices, count)]
+    return [call("dequantize", tasks, float_rows(out), matrices, matrix_count(node.weight.shape))]
 
 
 def _rows_gate(node: ops.GetRows, cpu: Cpu) -> Refusal | None:
@@ -30,6 +33,8 @@ def _rows_plan(node: ops.GetRows, cpu: Cpu) -> list[Call]:
     arguments = float_rows(node.out), node.ids, node.ids.size
     if isinstance(node.table, Tensor):
         return [call("get_float_rows", tasks, *arguments, float_rows(node.table), *node.table.shape)]
+    if not is_quantized(node.table):
+        return [call("get_float8_rows", tasks, *arguments, weights(cpu, node.table), node.table.shape[0])]
     return [call("get_packed_rows", tasks, *arguments, weights(cpu, node.table))]
 
 

@@ -4,14 +4,16 @@ import numpy as np
 
 from bitlane.backends.cpu.device import Cpu, call
 from bitlane.backends.cpu.mul_mat.codecs import matrix_count, packed_strides, weights
-from bitlane.backends.device import host_view
-from bitlane.quants import BlockFormat, Packed
+from bitlane.backends.device import Device, host_view
+from bitlane.quants import BlockFormat, Family, Packed, is_quantized
 from bitlane.tensor import Array, Role
 
 LEAST_BYTES_PER_TASK = 1 << 18
 
 
 def pack(cpu: Cpu, format: BlockFormat, blocks: Array) -> Packed:
+    if format.family is Family.FLOAT:
+        return Device.pack(cpu, format, blocks)
     shape = format.weights_shape(blocks.shape)
     _, matrix_bytes = packed_strides(cpu, format, shape)
     weight = Packed(cpu.allocate(matrix_count(shape) * matrix_bytes, Role.WEIGHT), format, shape)
@@ -20,6 +22,8 @@ def pack(cpu: Cpu, format: BlockFormat, blocks: Array) -> Packed:
 
 
 def unpack(cpu: Cpu, weight: Packed) -> Array:
+    if not is_quantized(weight):
+        return Device.unpack(cpu, weight)
     blocks = np.empty(weight.blocks_shape, np.uint8)
     _convert(cpu, "unpack", weight, blocks)
     return blocks

@@ -7,7 +7,7 @@ from bitlane.backends.cpu.mul_mat.codecs import RUN, Codec, amx_codec, codec_of,
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops.mul_mat import Projection
-from bitlane.quants import Packed
+from bitlane.quants import is_quantized
 from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 
 # Up to this many tokens, streaming the weights is faster than the GEMM.
@@ -80,7 +80,7 @@ def _vector_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
 
 
 def _batch_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
-    most = MOST_STREAMED_FLOAT if isinstance(node.weights[0], Tensor) else MOST_STREAMED_PACKED[cpu.isa]
+    most = MOST_STREAMED_PACKED[cpu.isa] if is_quantized(node.weights[0]) else MOST_STREAMED_FLOAT
     return unless(1 < node.x.shape[0] <= most, f"it takes 2 to {most} tokens") or _gemm_gate(node, cpu)
 
 
@@ -108,7 +108,7 @@ def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
 
 def _amx_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
     return (
-        unless(isinstance(node.weights[0], Packed), "it would round float weights")
+        unless(all(map(is_quantized, node.weights)), "it would round float weights")
         or unless(node.x.shape[0] >= LEAST_AMX_TOKENS, f"it takes {LEAST_AMX_TOKENS} tokens or more")
         or unless(amx_codec(cpu.isa) is not None, "it needs Intel's AMX")
         or _gemm_gate(node, cpu)

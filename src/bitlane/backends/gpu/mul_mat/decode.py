@@ -1,10 +1,13 @@
 """Weights as floats: dequantize and get_rows."""
 
+import math
+
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.mul_mat import tiles
-from bitlane.backends.gpu.mul_mat.operands import rows
+from bitlane.backends.gpu.mul_mat.operands import kind_of, rows, strides_of
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows
 from bitlane.ops import Dequantize, GetRows, Operand
+from bitlane.quants import Packed, is_quantized
 from bitlane.tensor import FLOATS, I32, Tensor, ceil_div
 
 WARPS = 4
@@ -13,9 +16,11 @@ WARPS = 4
 def decode_rows(device: Gpu, out: Tensor, weight: Operand, *, first: int = 0, ids: Tensor | None = None) -> Launch:
     """Fill out with the rows that `ids` names, or with those from `first` on."""
     count, k = out.size // out.shape[-1], out.shape[-1]
-    if isinstance(weight, Tensor):
-        kernel = instance("mul_mat/pick_rows.cu", "pick_rows")
-        return launch(kernel, count, WARPS * WARP, rows(out), rows(weight[first:]), ids, weight.shape[0], k)
+    if not is_quantized(weight):
+        kernel = instance("mul_mat/pick_rows.cu", "pick_rows", kind_of(weight))
+        table = weight, strides_of(weight)[0], ids, first, math.prod(weight.shape[:-1]), k
+        return launch(kernel, count, WARPS * WARP, rows(out), *table)
+    assert isinstance(weight, Packed)
     return launch(
         instance("mul_mat/decode_rows.cu", "decode_rows", weight.format),
         ceil_div(tiles.bands_of(count) * tiles.steps_of(k), WARPS),

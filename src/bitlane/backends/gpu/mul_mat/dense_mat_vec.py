@@ -8,10 +8,11 @@ from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.ops import MulMat, MulMatIndexed
 from bitlane.ops.mul_mat import Projection
+from bitlane.quants import Packed, is_quantized
 from bitlane.tensor import FLOATS, Tensor, ceil_div, round_up
 from bitlane.tensor.dtypes import NATIVE_NAMES
 
-MOST_WARPS, ROWS = 8, 4
+MOST_WARPS, ROWS, FLOAT8_ROWS = 8, 4, 8
 # Every token reads the weights again, from L2. Up to this many weights in all, that beats the launches of BLAS.
 MOST_WEIGHTS_READ = 4 << 20
 
@@ -20,7 +21,7 @@ def gate(node: Projection, device: Gpu) -> Refusal | None:
     pairs, k = operands.pairs_of(node), round_up(node.x.shape[-1], 8 * WARP)
     few = pairs == 1 or pairs * k * sum(weight.shape[-2] for weight in node.weights) <= MOST_WEIGHTS_READ
     return (
-        unless(not operands.is_packed(node), "the weights are packed")
+        unless(not any(map(is_quantized, node.weights)), "the weights are quantized")
         or unless(few or isinstance(node, MulMatIndexed), "it takes one token, or a few with small weights")
         or operands.need_operands(node)
     )
@@ -39,10 +40,11 @@ def plan(node: Projection, device: Gpu) -> list[Launch]:
     layers = ceil_div(pairs, operands.GRID_Y_LIMIT)
     launches = []
     for alike in operands.by_kind(node):
-        kind, blocks = operands.kind_of(alike[0].weight), [ceil_div(product.rows, ROWS) for product in alike]
+        kind, rows = operands.kind_of(alike[0].weight), FLOAT8_ROWS if isinstance(alike[0].weight, Packed) else ROWS
+        blocks = [ceil_div(product.rows, rows) for product in alike]
         launches.append(
             launch(
-                instance("mul_mat/dense_mat_vec.cu", "dense_mat_vec", kind, _matrix(node, alike), ROWS, MOST_WARPS),
+                instance("mul_mat/dense_mat_vec.cu", "dense_mat_vec", kind, _matrix(node, alike), rows, MOST_WARPS),
                 (sum(blocks), ceil_div(pairs, layers), layers),
                 warps * WARP,
                 *(operands.products(node, alike, blocks), operands.activation(node), operands.routing(node), pairs),

@@ -44,7 +44,7 @@ def _batches(node: Projection, device: Gpu) -> tuple[int, int]:
 def gate(node: Projection, device: Gpu) -> Refusal | None:
     routed = isinstance(node, MulMatIndexed)
     return (
-        unless(operands.is_packed(node), "the weights are dense")
+        unless(operands.is_tiled(node), "the weights are dense")
         or unless(routed or device.target.has_mma, "on this GPU, only BLAS uses the tensor cores")
         or unless(routed or operands.pairs_of(node) <= MOST_TOKENS, f"it takes at most {MOST_TOKENS} tokens")
         or unless(_batches(node, device)[1] <= operands.GRID_Y_LIMIT, "there are too many tokens for one launch")

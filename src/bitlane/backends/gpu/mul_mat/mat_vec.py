@@ -126,7 +126,7 @@ def _parts(node: Projection, device: Gpu) -> list[Part]:
 def gate(node: Projection, device: Gpu) -> Refusal | None:
     most, room = MOST_PAIRS if isinstance(node, MulMatIndexed) else MOST_TOKENS, device.target.shared_per_block
     return (
-        unless(operands.is_packed(node), "the weights are dense")
+        unless(operands.is_tiled(node), "the weights are dense")
         or unless(operands.pairs_of(node) <= most, f"it takes at most {most} rows of x")
         or unless(all(part.shared <= room for part in _parts(node, device)), "x does not fit in shared memory")
         or operands.need_aligned_operands(node)

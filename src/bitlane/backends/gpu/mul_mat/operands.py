@@ -10,7 +10,7 @@ from bitlane.backends.kernel import Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops import MulMat, MulMatIndexed, Operand
 from bitlane.ops.mul_mat import Projection
-from bitlane.quants import BlockFormat, Packed
+from bitlane.quants import BlockFormat, Packed, is_quantized
 from bitlane.tensor import FLOATS, I32, DType, Role, Tensor
 
 MOST_PRODUCTS = 4  # in one launch
@@ -32,8 +32,8 @@ class Product(NamedTuple):
         return self.weight.format
 
 
-def is_packed(node: Projection) -> bool:
-    return isinstance(node.weights[0], Packed)
+def is_tiled(node: Projection) -> bool:
+    return all(map(is_quantized, node.weights))
 
 
 def pairs_of(node: Projection) -> int:
@@ -90,6 +90,17 @@ def kind_of(weight: Operand) -> BlockFormat | DType:
     return weight.format if isinstance(weight, Packed) else weight.dtype
 
 
+def strides_of(weight: Operand) -> tuple[int, int]:
+    """In bytes: of a row, or of a band of tiles, and of a matrix."""
+    if isinstance(weight, Tensor):
+        return weight.strides[-2], weight.strides[0]
+    rows, k = weight.shape[-2:]
+    if not is_quantized(weight):
+        return weight.format.row_bytes(k), rows * weight.format.row_bytes(k)
+    band = steps_of(k) * tile_bytes(weight.format)
+    return band, band * bands_of(rows)
+
+
 def by_kind(node: Projection) -> Iterator[list[Product]]:
     """The products that can share a launch."""
     kinds: dict[BlockFormat | DType, list[Product]] = {}
@@ -101,14 +112,7 @@ def by_kind(node: Projection) -> Iterator[list[Product]]:
 
 def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int]) -> tuple[Argument, ...]:
     """`blocks` says how many each product gets."""
-
-    def strides(weight: Operand) -> tuple[int, int]:
-        if isinstance(weight, Tensor):
-            return weight.strides[-2], weight.strides[0]
-        band = steps_of(weight.shape[-1]) * tile_bytes(weight.format)
-        return band, band * bands_of(weight.shape[-2])
-
-    present = [(product.weight, product.rows, *strides(product.weight), rows(product.out)) for product in alike]
+    present = [(product.weight, product.rows, *strides_of(product.weight), rows(product.out)) for product in alike]
     absent = MOST_PRODUCTS - len(alike)
     constant = all(product.weight.buffer.role is Role.WEIGHT for product in alike)
     first_blocks = accumulate([*blocks, *[0] * absent], initial=0)

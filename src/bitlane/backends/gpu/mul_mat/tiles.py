@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from bitlane.backends.device import Device
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
-from bitlane.quants import BlockFormat, Family, Packed
+from bitlane.quants import BlockFormat, Family, Packed, is_quantized
 from bitlane.tensor import U8, Array, Role, Tensor, ceil_div
 
 TILE_ROWS, TILE_WIDTH = 8, 256
@@ -27,6 +28,8 @@ def tile_bytes(format: BlockFormat) -> int:
 
 
 def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
+    if format.family is Family.FLOAT:
+        return Device.pack(device, format, blocks)
     *stack, rows, k = shape = format.weights_shape(blocks.shape)
     nbytes = math.prod(stack) * bands_of(rows) * steps_of(k) * tile_bytes(format)
     weight = Packed(device.allocate(nbytes, Role.WEIGHT), format, shape)
@@ -37,6 +40,8 @@ def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
 
 
 def unpack(device: Gpu, weight: Packed) -> Array:
+    if not is_quantized(weight):
+        return Device.unpack(device, weight)
     blocks = np.empty(weight.blocks_shape, np.uint8)
     for chunk, staging, step in _chunks(device, weight, blocks, packing=False):
         device.execute([step])

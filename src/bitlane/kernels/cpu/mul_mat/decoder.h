@@ -11,7 +11,9 @@ template <class F>
 struct Levels {
   static constexpr bool LOOKED_UP = F::PEAK > 0;
   static constexpr int ZERO = LOOKED_UP ? F::PEAK : F::ZERO;
-  static constexpr int TOP = LOOKED_UP ? F::PEAK : F::FAMILY == Family::trits ? 1 : (1 << F::CODE_BITS) - 1 - ZERO;
+  static constexpr int TOP = LOOKED_UP                    ? F::PEAK
+                             : F::FAMILY == Family::trits ? 1
+                                                          : F::STEP * ((1 << F::CODE_BITS) - 1) - ZERO;
 };
 
 template <class F>
@@ -27,7 +29,7 @@ struct Quads<F, Family::linear> {
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8*, i64 run) const {
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad)
-      quads[quad] = block.codes(run, quad) ^ (F::SIGNED_CODE ? TOP_BITS : 0);
+      quads[quad] = block.template codes<1 - F::STEP>(run, quad) ^ (F::SIGNED_CODE ? TOP_BITS : 0);
   }
 };
 

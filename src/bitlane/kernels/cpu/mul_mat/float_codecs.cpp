@@ -107,3 +107,4 @@ constexpr Codec float_codec() {
 BL_CODEC(f32, bitlane::float_codec<bitlane::f32>())
 BL_CODEC(f16, bitlane::float_codec<bitlane::f16>())
 BL_CODEC(bf16, bitlane::float_codec<bitlane::bf16>())
+BL_CODEC(F8_E4M3, bitlane::float_codec<bitlane::F8_E4M3>())

@@ -82,7 +82,7 @@ struct PackedBlock {
     return Ints(value) & ((1 << width) - 1);
   }
 
-  // Bits FIRST and up of a run's codes 4 * quad to 4 * quad + 3, a byte each.
+  // Bits FIRST and up of a run's codes 4 * quad to 4 * quad + 3, a byte each. Bit -1 is a zero.
   template <int FIRST = 0>
   BL_INLINE Words codes(i64 run, int quad) const {
     Words value = {};

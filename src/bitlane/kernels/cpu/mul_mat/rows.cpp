@@ -33,8 +33,10 @@ void dequantize(Task task, FloatRows out, Weights weights, i64 experts) {
 // Calls fetch(token, row) for this task's tokens whose id is a row.
 template <class Fetch>
 BL_INLINE void for_each_id(const Task& task, FloatRows out, const i32* ids, i64 tokens, i64 rows, i64 k, Fetch fetch) {
-  for (i64 token = task.begin(tokens); token < task.end(tokens); ++token)
-    0 <= ids[token] && ids[token] < rows ? fetch(token, ids[token]) : out.fill_with_nan(token, k);
+  for (i64 token = task.begin(tokens); token < task.end(tokens); ++token) {
+    const i64 row = ids ? ids[token] : token;
+    0 <= row&& row < rows ? fetch(token, row) : out.fill_with_nan(token, k);
+  }
 }
 
 void get_packed_rows(Task task, FloatRows out, const i32* ids, i64 tokens, Weights table) {
@@ -48,9 +50,18 @@ void get_float_rows(Task task, FloatRows out, const i32* ids, i64 tokens, FloatR
   });
 }
 
+// Without ids, every row in order.
+void get_float8_rows(Task task, FloatRows out, const i32* ids, i64 tokens, Weights table, i64 rows) {
+  for_each_id(task, out, ids, tokens, rows, table.k, [&](i64 token, i64 row) {
+    const auto* from = reinterpret_cast<const F8_E4M3*>(table.bytes + row * table.row_bytes);
+    out.with_row(token, [&](auto* to) { convert_row(to, from, table.k); });
+  });
+}
+
 }  // namespace
 }  // namespace bitlane
 
 BL_ENTRY(dequantize, bitlane::dequantize)
 BL_ENTRY(get_packed_rows, bitlane::get_packed_rows)
+BL_ENTRY(get_float8_rows, bitlane::get_float8_rows)
 BL_ENTRY(get_float_rows, bitlane::get_float_rows)

@@ -97,6 +97,17 @@ BL_INLINE float unpack_pair(u32 pair, int which) {
   return to_float(Half{u16(pair >> 16 * which)});
 }
 
+// Two float8 as a pair of f16, which is exact.
+BL_INLINE u32 widen_float8(u16 pair) {
+#if BL_PTX >= 89
+  u32 result;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(result) : "h"(pair));
+  return result;
+#else
+  return pack_pair<f16>(to_float(F8_E4M3{u8(pair)}), to_float(F8_E4M3{u8(pair >> 8)}));
+#endif
+}
+
 #ifdef __HIP__
 using HalfPair = _Float16 __attribute__((ext_vector_type(2)));
 #endif

@@ -12,7 +12,8 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
                                                                           : 3)
     dense_mat_vec(const __grid_constant__ Products products, const Activation<Matrix> activation, const Routing routing,
                   int pairs) {
-  constexpr int PACKS = 8 * sizeof(W) / 16;
+  using Piece = Pack<u32, lesser<int>(2 * sizeof(W), 4)>;  // of a run, for one load
+  constexpr int PIECES = 8 * sizeof(W) / sizeof(Piece);
   const Products::Place place = products.of_this_block();
   const Product& product = place.product;
   const int first_row = place.block * ROWS, k = activation.k;
@@ -22,7 +23,7 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
   const int expert = routing.expert(pair);
   const u8* matrix = product.weights + routing.known_or_first(expert) * product.expert_stride;
 
-  Pack<Pack<u32, 4>, PACKS> weights[ROWS];
+  Pack<Piece, PIECES> weights[ROWS];
   const auto load = [&](int column) {
     const auto from = [&](int r) {  // rows past the end repeat the last one
       return reinterpret_cast<const W*>(matrix + lesser<int>(first_row + r, product.rows - 1) * product.row_stride) +
@@ -30,13 +31,12 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
     };
     if constexpr (!is_same<Matrix, Rows>) {
 #pragma unroll
-      for (int i = 0; i < ROWS * PACKS; ++i)
-        weights[i / PACKS][i % PACKS] =
-            column < k ? load_streaming(reinterpret_cast<const Pack<u32, 4>*>(from(i / PACKS)) + i % PACKS)
-                       : Pack<u32, 4>{};
+      for (int i = 0; i < ROWS * PIECES; ++i)
+        weights[i / PIECES][i % PIECES] =
+            column < k ? load_streaming(reinterpret_cast<const Piece*>(from(i / PIECES)) + i % PIECES) : Piece{};
     } else {
 #pragma unroll
-      for (int r = 0; r < ROWS; ++r) weights[r] = bit_cast<Pack<Pack<u32, 4>, PACKS> >(load_eight(from(r), k - column));
+      for (int r = 0; r < ROWS; ++r) weights[r] = bit_cast<Pack<Piece, PIECES> >(load_eight(from(r), k - column));
     }
   };
   int column = 8 * threadIdx.x;
@@ -49,7 +49,11 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
   for (;;) {
     const Floats x = activation.eight(x_row, column, sums[ROWS]);
 #pragma unroll
-    for (int i = 0; i < 8 * ROWS; ++i) sums[i / 8] += to_float(bit_cast<Pack<W, 8> >(weights[i / 8])[i % 8]) * x[i % 8];
+    for (int r = 0; r < ROWS; ++r) {
+      const Floats row = to_floats(bit_cast<Pack<W, 8> >(weights[r]));
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[r] = fmaf(row[i], x[i], sums[r]);
+    }
     column += 8 * blockDim.x;
     if (column - 8 * lane_index() >= k) break;
     load(column);

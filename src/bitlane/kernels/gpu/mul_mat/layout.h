@@ -33,7 +33,9 @@ struct Layout {
   static constexpr int HALVES = GROUP_WIDTH / F::GROUP;
   // Codes around zero are stored in two's complement, and decode to the top bits of a byte with no subtraction.
   static constexpr bool CENTRED = F::FAMILY == Family::linear && 2 * F::ZERO == 1 << F::CODE_BITS;
-  static constexpr int LEVEL_SHIFT = CENTRED ? 8 - F::CODE_BITS : 0;
+  // A code of one bit is stored as a sign. Over a set bit, that makes a byte of +-64.
+  static constexpr bool ONLY_SIGNS = F::CODE_BITS == 1;
+  static constexpr int LEVEL_SHIFT = ONLY_SIGNS ? 6 : CENTRED ? 8 - F::CODE_BITS : 0;
 
   // A record, in bits. TQ1_0's first 32 bytes belong to one part each, and the other 20 are in the header.
   static constexpr bool OWN_SIGNS = F::SIGN_SPAN == OCTET;
@@ -44,7 +46,7 @@ struct Layout {
   // IQ3_S keeps the ninth bits of its codes apart.
   static constexpr bool SPLIT_CODES = F::SPAN == 4 && F::CODE_BITS == 9;
   // A linear code of 3, 5 or 6 bits is cut in two slices, whose widths are powers of two.
-  static constexpr int LOW_SLICE = F::CODE_BITS >= 8 ? 8 : F::CODE_BITS >= 4 ? 4 : 2;
+  static constexpr int LOW_SLICE = F::CODE_BITS >= 8 ? 8 : F::CODE_BITS >= 4 ? 4 : lesser(F::CODE_BITS, 2);
 
   // A header, in bits.
   static constexpr int SHARED_CODES = TRITS ? 20 : 0;

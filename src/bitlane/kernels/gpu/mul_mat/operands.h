@@ -12,7 +12,7 @@ BL_INLINE float not_a_number() { return bit_cast<float>(0x7FC00000); }
 // Eight values, of which only the first `count` exist. The others read as zero.
 template <class T>
 BL_INLINE Pack<T, 8> load_eight(const T* from, int count) {
-  if (count >= 8 && u64(from) % 16 == 0) return *reinterpret_cast<const Pack<T, 8>*>(from);
+  if (count >= 8 && u64(from) % alignof(Pack<T, 8>) == 0) return *reinterpret_cast<const Pack<T, 8>*>(from);
   Pack<T, 8> values;
 #pragma unroll
   for (int i = 0; i < 8; ++i) values[i] = i < count ? from[i] : T{};
@@ -24,6 +24,13 @@ BL_INLINE Floats to_floats(const Pack<T, 8>& values) {
   Floats floats;
 #pragma unroll
   for (int i = 0; i < 8; ++i) floats[i] = to_float(values[i]);
+  return floats;
+}
+
+BL_INLINE Floats to_floats(const Pack<F8_E4M3, 8>& values) {
+  Floats floats;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) floats[i] = unpack_pair<f16>(widen_float8(bit_cast<Pack<u16, 4> >(values)[i / 2]), i % 2);
   return floats;
 }
 

@@ -76,7 +76,8 @@ struct Strip {
   BL_INLINE float unit() const { return (ONE_BLOCK ? d(0, 0) : 1) * (1.0f / (1 << L::LEVEL_SHIFT)); }
   BL_INLINE float min_unit() const { return ONE_BLOCK ? offset(0, 0) : 1; }
 
-  // Of group `group + next`. The first is a constant, and the second is at most 3 and may differ between lanes.
+  // Of group `group + next`. The first is a constant. The second may differ between lanes, and only fills low bits
+  // of the first that are zero: at most two.
   BL_INLINE auto scale(int group, int next) const {
     int scale = 1;
     if constexpr (F::SCALE_BITS > 0) scale = F::scale_value(item(L::SCALES_AT, F::SCALE_BITS, group, next));
@@ -124,8 +125,9 @@ struct Strip {
     return header.skipping(next, width).field(at + index * width, width);
   }
 
-  BL_INLINE float d(int block, int next) const {
-    return F::d_value(F::D_BITS ? item(L::D_AT, F::D_BITS, block, next) : 0);
+  BL_INLINE float d(int group, int next) const {
+    constexpr u32 GROUPS = F::WEIGHTS / F::GROUP;
+    return F::d_value(F::D_BITS ? item(L::D_AT, F::D_BITS, group / GROUPS, GROUPS < 4 ? next / GROUPS : 0) : 0);
   }
 
   BL_INLINE float offset(int block, int next) const {
@@ -134,13 +136,14 @@ struct Strip {
 
   BL_INLINE u32 linear(int quad) const {
     const auto slice = [&](int bit, int width, u32 rest) {
-      const int from = L::code_bit(4 * quad, bit), to = bit + L::LEVEL_SHIFT;
+      const int from = L::code_bit(4 * quad, bit), to = bit + L::LEVEL_SHIFT + L::ONLY_SIGNS;
       return mask_and_merge(shift_left(record.words[from / 32], to - from % 32), LOW_BITS * ((1 << width) - 1) << to,
                             rest);
     };
-    u32 codes = L::LOW_SLICE == 8 ? record.words[quad] : slice(0, L::LOW_SLICE, 0);
+    u32 codes = L::LOW_SLICE == 8 ? record.words[quad] : slice(0, L::LOW_SLICE, L::ONLY_SIGNS * 64 * LOW_BITS);
     if constexpr (F::CODE_BITS > L::LOW_SLICE) codes = slice(L::LOW_SLICE, F::CODE_BITS - L::LOW_SLICE, codes);
-    return F::ZERO && !L::CENTRED ? vsub4(codes, F::ZERO * LOW_BITS) : codes;
+    // Codes are small, so adding 128 - ZERO carries nothing out of a byte.
+    return F::ZERO && !L::CENTRED ? (codes + (128 - F::ZERO) * LOW_BITS) ^ TOP_BITS : codes;
   }
 
   // Trit::of for four bytes, two at a time with 16 bits each to multiply in.
