@@ -4,10 +4,10 @@ import mmap
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,13 @@ class StoredTensor:
     blocks: NDArray[np.uint8] = field(repr=False)
     _mapping: mmap.mmap = field(repr=False)
     _start: int = field(repr=False)
+
+    def rows(self, start: int, stop: int) -> Self:
+        """A view along the first axis. That of a vector must start and stop at a block."""
+        flat, size = self.blocks.reshape(-1), self.blocks.size
+        first, last = (size * row // self.shape[0] for row in (start, stop))
+        blocks = flat[first:last].reshape(-1, *self.blocks.shape[1:])
+        return replace(self, shape=(stop - start, *self.shape[1:]), blocks=blocks, _start=self._start + first)
 
     def release(self) -> None:
         """Drop this tensor's pages from the process. `blocks` stays valid: a later read maps them again."""

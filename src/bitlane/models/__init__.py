@@ -1,10 +1,12 @@
 """The architectures: one file each, written in plain ops."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from bitlane.errors import BitlaneError
 from bitlane.models import lfm2, llama, mamba, qwen3, qwen35, qwen35moe
 from bitlane.models.decoder import Decoder
+from bitlane.models.layouts import plain_layout
 from bitlane.models.parameters import Parameters
 
 ARCHITECTURES: dict[str, Callable[[Parameters], Decoder]] = {
@@ -18,9 +20,15 @@ ARCHITECTURES: dict[str, Callable[[Parameters], Decoder]] = {
 
 
 def build(parameters: Parameters) -> Decoder:
-    if parameters.architecture not in ARCHITECTURES:
+    """Every tensor and key that would change the result is used, or refused by name."""
+    architecture = parameters.keys.architecture
+    if architecture not in ARCHITECTURES:
         raise BitlaneError(
-            f"{parameters.file.path} has the architecture {parameters.architecture!r:.40}; "
+            f"{parameters.file.path} has the architecture {architecture!r:.40}; "
             f"give a model of one of {', '.join(ARCHITECTURES)}"
         )
-    return ARCHITECTURES[parameters.architecture](parameters)
+    p = replace(parameters, file=plain_layout(parameters.file))
+    decoder = ARCHITECTURES[architecture](p)
+    depth = decoder.settings.depth
+    p.refuse_unused(skipped_blocks=range(depth, depth + decoder.settings.prediction_blocks))
+    return decoder

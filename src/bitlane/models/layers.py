@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from bitlane import ops
 from bitlane.models.parameters import Parameters
+from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
 
 # From (tokens, width), and the position of the first token, to (tokens, width).
@@ -11,10 +12,12 @@ Layer = Callable[[Tensor, Tensor], Tensor]
 
 
 class Linear:
-    def __init__(self, p: Parameters, name: str, rows: int, k: int) -> None:
-        self.weight = p.matrix(f"{name}.weight", rows, k)
-        self.scale = p.vector(f"{name}.scale", 1) if p.has(f"{name}.scale") else None  # NVFP4 files have one
-        self.bias = p.vector(f"{name}.bias", rows) if p.has(f"{name}.bias") else None
+    def __init__(self, p: Parameters, name: str, rows: int, k: int, *, tied_to: str | None = None) -> None:
+        """With no matrix of its own, it takes that of `tied_to`."""
+        matrix = tied_to if tied_to and not p.has(f"{name}.weight") else name
+        self.weight = p.matrix(f"{matrix}.weight", rows, k)
+        self.scale = p.optional(f"{matrix}.scale", 1)  # NVFP4 and FP8 files have one
+        self.bias = p.optional(f"{name}.bias", rows)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if not (self.scale or self.bias):
@@ -26,9 +29,8 @@ class Linear:
 
 
 class Norm:
-    def __init__(self, p: Parameters, name: str, size: int | None = None) -> None:
-        self.weight = p.vector(f"{name}.weight", size or p.width)
-        self.eps = p.real("attention.layer_norm_rms_epsilon")
+    def __init__(self, p: Parameters, name: str, size: int, eps: float) -> None:
+        self.weight, self.eps = p.vector(f"{name}.weight", size), eps
 
     def __call__(self, x: Tensor) -> Tensor:
         return ops.rms_norm(x, self.weight, self.eps)
@@ -37,11 +39,10 @@ class Norm:
 class FeedForward:
     """SwiGLU."""
 
-    def __init__(self, p: Parameters, suffix: str = "", length_key: str = "feed_forward_length") -> None:
-        hidden = p.count(length_key, p.rows(f"ffn_gate{suffix}.weight"))
-        self.gate = Linear(p, f"ffn_gate{suffix}", hidden, p.width)
-        self.up = Linear(p, f"ffn_up{suffix}", hidden, p.width)
-        self.down = Linear(p, f"ffn_down{suffix}", p.width, hidden)
+    def __init__(self, p: Parameters, width: int, hidden: int, suffix: str = "") -> None:
+        self.gate = Linear(p, f"ffn_gate{suffix}", hidden, width)
+        self.up = Linear(p, f"ffn_up{suffix}", hidden, width)
+        self.down = Linear(p, f"ffn_down{suffix}", width, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(ops.silu_mul(self.gate(x), self.up(x)))
@@ -51,10 +52,15 @@ class Block:
     """The usual layer: mix across tokens, then within each, and add both to the residual stream."""
 
     def __init__(
-        self, p: Parameters, mixer: Layer, feed_forward: Callable[[Tensor], Tensor], second_norm: str = "ffn_norm"
+        self,
+        p: Parameters,
+        s: DecoderSettings,
+        mixer: Layer,
+        feed_forward: Callable[[Tensor], Tensor],
+        second_norm: str = "ffn_norm",
     ) -> None:
-        self.mixer_norm, self.mixer = Norm(p, "attn_norm"), mixer
-        self.feed_forward_norm, self.feed_forward = Norm(p, second_norm), feed_forward
+        self.mixer_norm, self.mixer = Norm(p, "attn_norm", s.width, s.eps), mixer
+        self.feed_forward_norm, self.feed_forward = Norm(p, second_norm, s.width, s.eps), feed_forward
 
     def __call__(self, x: Tensor, position: Tensor) -> Tensor:
         x = ops.add(x, self.mixer(self.mixer_norm(x), position))
@@ -66,7 +72,7 @@ class ShortConv:
 
     def __init__(self, p: Parameters, name: str, channels: int, width: int, *, silu: bool) -> None:
         self.taps = p.vector(f"{name}.weight", channels, width)
-        self.bias = p.vector(f"{name}.bias", channels) if p.has(f"{name}.bias") else None
+        self.bias = p.optional(f"{name}.bias", channels)
         self.state = p.state("conv_state", channels, width - 1)
         self.silu = silu
 

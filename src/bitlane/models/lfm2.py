@@ -1,18 +1,39 @@
 """LFM2 and LFM2.5: gated short convolutions, with attention in a few layers."""
 
+from dataclasses import dataclass
+from typing import Self
+
 from bitlane import ops
-from bitlane.models.attention import SelfAttention
+from bitlane.models.attention import AttentionSettings, SelfAttention
 from bitlane.models.decoder import Decoder
+from bitlane.models.keys import Keys
 from bitlane.models.layers import Block, FeedForward, Linear, ShortConv
 from bitlane.models.parameters import Parameters
+from bitlane.models.settings import DecoderSettings, hidden_width
 from bitlane.tensor import Tensor
 
 
+@dataclass(frozen=True)
+class Settings:
+    decoder: DecoderSettings
+    attention: tuple[AttentionSettings | None, ...]  # for each layer; None for a convolution
+    hidden: tuple[int, ...]
+    taps: int
+
+    @classmethod
+    def read(cls, keys: Keys) -> Self:
+        def attention(keys: Keys) -> AttentionSettings | None:
+            return AttentionSettings.read(keys) if keys.count("attention.head_count_kv", least=0) else None
+
+        decoder, taps = DecoderSettings.read(keys), keys.count("shortconv.l_cache", least=2)
+        return cls(decoder, decoder.each_layer(keys, attention), decoder.each_layer(keys, hidden_width), taps)
+
+
 class GatedConv:
-    def __init__(self, p: Parameters) -> None:
-        self.project = Linear(p, "shortconv.in_proj", 3 * p.width, p.width)
-        self.conv = ShortConv(p, "shortconv.conv", p.width, p.count("shortconv.l_cache", least=2), silu=False)
-        self.out = Linear(p, "shortconv.out_proj", p.width, p.width)
+    def __init__(self, p: Parameters, width: int, taps: int) -> None:
+        self.project = Linear(p, "shortconv.in_proj", 3 * width, width)
+        self.conv = ShortConv(p, "shortconv.conv", width, taps, silu=False)
+        self.out = Linear(p, "shortconv.out_proj", width, width)
 
     def __call__(self, x: Tensor, position: Tensor) -> Tensor:
         width = x.shape[1]
@@ -20,10 +41,12 @@ class GatedConv:
         return self.out(ops.mul(c, self.conv(ops.mul(b, x))))
 
 
-def layer(p: Parameters) -> Block:
-    attends = p.count("attention.head_count_kv", least=0) > 0
-    return Block(p, SelfAttention(p, normed=True) if attends else GatedConv(p), FeedForward(p))
+def layer(p: Parameters, s: Settings) -> Block:
+    width, attention = s.decoder.width, s.attention[p.layer]
+    mixer = SelfAttention(p, s.decoder, attention, normed=True) if attention else GatedConv(p, width, s.taps)
+    return Block(p, s.decoder, mixer, FeedForward(p, width, s.hidden[p.layer]))
 
 
 def build(p: Parameters) -> Decoder:
-    return Decoder(p, layer, final_norm="token_embd_norm")
+    s = Settings.read(p.keys)
+    return Decoder(p, s.decoder, lambda p: layer(p, s), final_norm="token_embd_norm")

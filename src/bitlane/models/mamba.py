@@ -1,25 +1,50 @@
 """Mamba (Gu and Dao, 2023): a selective state space in every layer, and no attention."""
 
+from dataclasses import dataclass
+from typing import Self
+
 from bitlane import ops
 from bitlane.models.decoder import Decoder
+from bitlane.models.keys import Keys
 from bitlane.models.layers import Linear, Norm, ShortConv
 from bitlane.models.parameters import Parameters
+from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
 
 
-class Layer:
-    def __init__(self, p: Parameters) -> None:
-        self.inner = inner = p.count("ssm.inner_size")
-        self.rank, self.state_size = p.count("ssm.time_step_rank"), p.count("ssm.state_size")
+@dataclass(frozen=True)
+class Settings:
+    decoder: DecoderSettings
+    inner: int  # channels
+    rank: int  # of the time step's projection
+    state_size: int
+    taps: int
 
-        self.norm = Norm(p, "attn_norm")
-        self.project = Linear(p, "ssm_in", 2 * inner, p.width)
-        self.conv = ShortConv(p, "ssm_conv1d", inner, p.count("ssm.conv_kernel", least=2), silu=True)
+    @classmethod
+    def read(cls, keys: Keys) -> Self:
+        keys.require("ssm.dt_b_c_rms", False)
+        return cls(
+            decoder=DecoderSettings.read(keys),
+            inner=keys.count("ssm.inner_size"),
+            rank=keys.count("ssm.time_step_rank"),
+            state_size=keys.count("ssm.state_size"),
+            taps=keys.count("ssm.conv_kernel", least=2),
+        )
+
+
+class Layer:
+    def __init__(self, p: Parameters, s: Settings) -> None:
+        width, inner = s.decoder.width, s.inner
+        self.inner, self.rank, self.state_size = inner, s.rank, s.state_size
+
+        self.norm = Norm(p, "attn_norm", width, s.decoder.eps)
+        self.project = Linear(p, "ssm_in", 2 * inner, width)
+        self.conv = ShortConv(p, "ssm_conv1d", inner, s.taps, silu=True)
         self.select = Linear(p, "ssm_x", self.rank + 2 * self.state_size, inner)
         self.dt, self.dt_bias = p.matrix("ssm_dt.weight", inner, self.rank), p.vector("ssm_dt.bias", inner)
         self.a, self.d = p.vector("ssm_a", inner, self.state_size), p.vector("ssm_d", inner)
         self.state = p.state("scan_state", inner, self.state_size)
-        self.out = Linear(p, "ssm_out", p.width, inner)
+        self.out = Linear(p, "ssm_out", width, inner)
 
     def __call__(self, x: Tensor, position: Tensor) -> Tensor:
         u, gate = self.project(self.norm(x)).split(self.inner, self.inner)
@@ -31,5 +56,5 @@ class Layer:
 
 
 def build(p: Parameters) -> Decoder:
-    p.require("ssm.dt_b_c_rms", False)
-    return Decoder(p, Layer)
+    s = Settings.read(p.keys)
+    return Decoder(p, s.decoder, lambda p: Layer(p, s))

@@ -1,16 +1,16 @@
-"""A file's settings and tensors as an architecture asks for them, checked.
+"""A file's tensors as an architecture asks for them, checked.
 
 The tensors that it hands out have no memory yet. It notes what each needs, so that the engine can weigh a whole
 model against its devices before it reads any weights.
 """
 
-import math
+import re
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Any, Self
+from typing import Self
 
-from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import GgufFile, StoredTensor
+from bitlane.models.keys import Keys, find_tensor, unsupported, unusable
 from bitlane.ops import Operand
 from bitlane.quants import FLOAT_TYPES, FORMATS, BlockFormat, Packed, weight_type
 from bitlane.tensor import F16, F32, Array, Buffer, DType, Role, Shape, Tensor
@@ -39,57 +39,30 @@ class Parameters:
     layer: int = 0  # whose device the tensors go to
     prefix: str = ""
     needs: list[Need] = field(default_factory=list)
+    used: set[str] = field(default_factory=set)  # the names of the tensors that were asked for
 
     @property
-    def architecture(self) -> str:
-        return str(self.file.metadata.get("general.architecture"))
-
-    @property
-    def width(self) -> int:
-        return self.count("embedding_length")
+    def keys(self) -> Keys:
+        return Keys(self.file)
 
     def of_layer(self, layer: int) -> Self:
         return replace(self, layer=layer, prefix=f"blk.{layer}.")
 
-    def setting(self, key: str, default: Any = None) -> Any:
-        """An array holds a value for each layer."""
-        value = self.file.metadata.get(f"{self.architecture}.{key}", default)
-        if value is None:
-            raise self.unusable(f"it has no {self.architecture}.{key}")
-        return value[self.layer] if isinstance(value, list) and self.layer < len(value) else value
-
-    def count(self, key: str, default: int | None = None, *, least: int = 1, most: int = 2**31 - 1) -> int:
-        value = self.setting(key, default)
-        if not isinstance(value, int) or not least <= value <= most:
-            raise self.unusable(f"{self.architecture}.{key} is {value!r:.40}, not a count from {least} to {most}")
-        return value
-
-    def real(self, key: str, default: float | None = None) -> float:
-        value = self.setting(key, default)
-        if not isinstance(value, int | float) or not 0 <= value < math.inf:
-            raise self.unusable(f"{self.architecture}.{key} is {value!r:.40}, not a finite number, 0 or more")
-        return float(value)
-
-    def require(self, key: str, *implemented: object) -> None:
-        """Refuse a feature that would change the result. An absent key has the first value."""
-        if (value := self.setting(key, implemented[0])) not in implemented:
-            raise self.unsupported(f"{self.architecture}.{key} = {value!r:.40}")
+    def of_model(self) -> Self:
+        """For the tensors that belong to no layer, on this layer's device."""
+        return replace(self, prefix="")
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.file.stored
 
-    def rows(self, name: str) -> int:
-        return (1, *self.stored(name).shape)[-2]
-
-    def stored(self, name: str, shape: Shape | None = None) -> StoredTensor:
-        if not self.has(name):
-            raise self.unusable(f"the tensor {self.prefix}{name} is missing")
-        stored = self.file.stored[self.prefix + name]
+    def stored(self, name: str, shape: Shape) -> StoredTensor:
+        stored = find_tensor(self.file, self.prefix + name)
         # Converters differ on axes of one.
-        if (shape and [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]) or not stored.blocks.size:
-            raise self.unusable(f"the tensor {stored.name} has shape {stored.shape}, not {shape or 'a matrix'}")
+        if [n for n in stored.shape if n != 1] != [n for n in shape if n != 1]:
+            raise unusable(self.file, f"the tensor {stored.name} has shape {stored.shape}, not {shape}")
         if stored.type not in FORMATS and stored.type not in FLOAT_TYPES:
-            raise self.unsupported(f"the type {stored.type} for {stored.name}")
+            raise unsupported(self.file, f"the type {stored.type} for {stored.name}")
+        self.used.add(stored.name)
         return stored
 
     def matrix(self, name: str, *shape: int) -> Operand:
@@ -109,6 +82,9 @@ class Parameters:
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.constant(self.prefix + name, self.values(name, *shape))
 
+    def optional(self, name: str, *shape: int) -> Tensor | None:
+        return self.vector(name, *shape) if self.has(name) else None
+
     def constant(self, name: str, values: Array) -> Tensor:
         return self._tensor(name, values.shape, F32, Use.VECTOR, values)
 
@@ -124,10 +100,10 @@ class Parameters:
         self.needs.append(Need(tensor, use, self.layer, source))
         return tensor
 
-    def unusable(self, cause: str) -> BitlaneError:
-        return BitlaneError(f"cannot run {self.file.path}: {cause}; download or convert it again")
-
-    def unsupported(self, feature: str) -> BitlaneError:
-        return BitlaneError(
-            f"{self.file.path} needs {feature}, which Bitlane does not implement; use a file without it"
-        )
+    def refuse_unused(self, skipped_blocks: range) -> None:
+        """A model that leaves out a layer's tensor, or any weight, would be wrong in silence."""
+        for name in self.file.stored:
+            block = re.match(r"blk\.(\d{1,9})\.", name)
+            matters = int(block[1]) not in skipped_blocks if block else name.endswith((".weight", ".bias", ".scale"))
+            if matters and name not in self.used:
+                raise unsupported(self.file, f"the tensor {name!r:.80} in a {self.keys.architecture}")

@@ -3,12 +3,15 @@
 from bitlane.models.attention import SelfAttention
 from bitlane.models.decoder import Decoder
 from bitlane.models.layers import Block, FeedForward
+from bitlane.models.llama import Settings
 from bitlane.models.parameters import Parameters
 
 
-def layer(p: Parameters) -> Block:
-    return Block(p, SelfAttention(p, normed=True), FeedForward(p))
+def layer(p: Parameters, s: Settings) -> Block:
+    mixer = SelfAttention(p, s.decoder, s.attention[p.layer], normed=True)
+    return Block(p, s.decoder, mixer, FeedForward(p, s.decoder.width, s.hidden[p.layer]))
 
 
 def build(p: Parameters) -> Decoder:
-    return Decoder(p, layer)
+    s = Settings.read(p.keys)
+    return Decoder(p, s.decoder, lambda p: layer(p, s))

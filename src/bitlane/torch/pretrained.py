@@ -15,7 +15,8 @@ from bitlane import models
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import read_gguf, require_model
 from bitlane.files.hub import resolve_model
-from bitlane.models.attention import SelfAttention, rope_frequencies
+from bitlane.models.attention import SelfAttention
+from bitlane.models.layouts import plain_layout
 from bitlane.models.parameters import Parameters
 from bitlane.models.qwen35 import GatedDeltaNet
 from bitlane.tensor import Array
@@ -63,23 +64,25 @@ def from_pretrained(
         raise BitlaneError("from_pretrained needs transformers: pip install transformers") from None
     file = read_gguf(resolve_model(path_or_hub_id))
     require_model(file)
-    p = Parameters(file, capacity=1)
-    if p.architecture not in MODEL_TYPES:
+    p = Parameters(plain_layout(file), capacity=1)
+    if p.keys.architecture not in MODEL_TYPES:
         raise BitlaneError(
-            f"{file.path} has the architecture {p.architecture!r:.40}, and from_pretrained knows "
+            f"{file.path} has the architecture {p.keys.architecture!r:.40}, and from_pretrained knows "
             f"{', '.join(MODEL_TYPES)}; use bitlane.load or load_into"
         )
     # Our own build of the model reads no matrices. It checks the file, and knows the sizes that the file leaves out.
     decoder: Any = models.build(p)
     settings = _settings(p, decoder) | _special_tokens(file.metadata)
     with torch.device("meta"):
-        config = AutoConfig.for_model(MODEL_TYPES[p.architecture], **settings)
+        config = AutoConfig.for_model(MODEL_TYPES[p.keys.architecture], **settings)
         model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype)
 
     # A file may scale each frequency, which no configuration can say.
     rotary = model.get_submodule("model.rotary_emb")
+    rope = next(block.mixer for block in decoder.layers if isinstance(block.mixer, SelfAttention)).settings.rope
+    rotary.attention_scaling = rope.magnitude
     for name in dict(rotary.named_buffers()):
-        setattr(rotary, name, torch.from_numpy(rope_frequencies(p, settings["head_dim"])))
+        setattr(rotary, name, torch.from_numpy(rope.frequencies(p)))
     sources = dict(_sources(p, decoder))
     sources.setdefault("lm_head.weight", sources["model.embed_tokens.weight"])
     for name, layer in model.named_modules():
@@ -94,22 +97,22 @@ def _settings(p: Parameters, decoder: Any) -> dict[str, Any]:
     if SelfAttention not in mixers:
         raise BitlaneError(f"{p.file.path} has no attention layer, which transformers needs; use bitlane.load")
     attention = mixers[SelfAttention]
-    rope = {"rope_type": "default", "rope_theta": p.real("rope.freq_base", 0) or 10_000.0}
+    rope = {"rope_type": "default", "rope_theta": attention.settings.rope.base}
     settings = {
         "vocab_size": decoder.vocabulary,
-        "hidden_size": p.width,
-        "intermediate_size": p.rows("blk.0.ffn_gate.weight"),
+        "hidden_size": decoder.settings.width,
+        "intermediate_size": p.keys.rows("blk.0.ffn_gate.weight"),
         "num_hidden_layers": len(decoder.layers),
         "num_attention_heads": attention.heads,
-        "num_key_value_heads": attention.keys.shape[0],
+        "num_key_value_heads": attention.settings.key_heads,
         "head_dim": attention.size,
         "max_position_embeddings": decoder.trained_context,
         "rms_norm_eps": decoder.norm.eps,
         "rope_parameters": rope,
         "tie_word_embeddings": False,  # transformers can tie only parameters; a shared source ties packed weights
     }
-    if p.architecture != "qwen35":
-        p.require("rope.dimension_count", attention.size)
+    if p.keys.architecture != "qwen35":
+        p.keys.require("rope.dimension_count", attention.size)
         return settings
     rope["partial_rotary_factor"] = 2 * attention.frequencies.size / attention.size
     return settings | {
@@ -117,11 +120,11 @@ def _settings(p: Parameters, decoder: Any) -> dict[str, Any]:
             "linear_attention" if isinstance(block.mixer, GatedDeltaNet) else "full_attention"
             for block in decoder.layers
         ],
-        "linear_conv_kernel_dim": p.count("ssm.conv_kernel"),
-        "linear_key_head_dim": p.count("ssm.state_size"),
-        "linear_value_head_dim": p.count("ssm.state_size"),
-        "linear_num_key_heads": p.count("ssm.group_count"),
-        "linear_num_value_heads": p.count("ssm.time_step_rank"),
+        "linear_conv_kernel_dim": p.keys.count("ssm.conv_kernel"),
+        "linear_key_head_dim": p.keys.count("ssm.state_size"),
+        "linear_value_head_dim": p.keys.count("ssm.state_size"),
+        "linear_num_key_heads": p.keys.count("ssm.group_count"),
+        "linear_num_value_heads": p.keys.count("ssm.time_step_rank"),
     }
 
 
@@ -151,7 +154,10 @@ def _sources(p: Parameters, decoder: Any) -> Iterator[tuple[str, Source]]:
             prefix, names, mixer = f"model.layers.{index}.", LAYER_NAMES, decoder.layers[int(index)].mixer
         stem = name if name in names else name.rpartition(".")[0]
         if stem != "rope_freqs":
-            yield prefix + name.replace(stem, names.get(stem, stem), 1), _undone(source, stem, mixer, p.architecture)
+            yield (
+                prefix + name.replace(stem, names.get(stem, stem), 1),
+                _undone(source, stem, mixer, p.keys.architecture),
+            )
 
 
 def _undone(source: Source, stem: str, mixer: object, architecture: str) -> Source:

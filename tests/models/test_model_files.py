@@ -13,45 +13,6 @@ TOKENS = range(3, 15)
 JUNK = np.full((2, 64), np.nan, np.float32)
 
 
-class Draft:
-    """A reference model, which a test changes and then saves."""
-
-    def __init__(self, source, path):
-        file = bl.read_gguf(source)
-        self.source, self.path, self.metadata = source, path, dict(file.metadata)
-        self.architecture = self.metadata.pop("general.architecture")
-        self.tensors = {
-            name: stored.blocks.view({"F32": np.float32, "F16": np.float16}[stored.type])
-            for name, stored in file.stored.items()
-        }
-
-    def set(self, settings):
-        """None removes a key."""
-        self.metadata |= {f"{self.architecture}.{key}": value for key, value in settings.items()}
-        return self
-
-    def save(self, integers=gguf.GGUFValueType.INT32, alignment=32, **options):
-        writer = gguf.GGUFWriter(self.path, self.architecture, **options)
-        writer.add_custom_alignment(alignment)
-        for key, value in self.metadata.items():
-            if isinstance(value, list):
-                writer.add_key_value(key, value, gguf.GGUFValueType.ARRAY, integers if type(value[0]) is int else None)
-            elif value is not None:
-                writer.add_key_value(key, value, integers if type(value) is int else gguf.GGUFValueType.get_type(value))
-        for name, values in self.tensors.items():
-            writer.add_tensor(name, values)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return self.path
-
-
-@pytest.fixture
-def draft(data, tmp_path):
-    return lambda name: Draft(data / f"{name}.gguf", tmp_path / "mon modèle.gguf")
-
-
 def logits(path):
     return bl.load(path, device="cpu", context=len(TOKENS)).logits(TOKENS)
 
@@ -120,7 +81,14 @@ def test_features_that_are_declared_but_off(draft):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("qwen3", {"rope.scaling.type": "yarn"}, "rope.scaling.type = 'yarn', which Bitlane does not implement"),
+        ("qwen3", {"rope.scaling.type": "ntk"}, "rope.scaling.type = 'ntk', which Bitlane does not implement"),
+        ("qwen3", {"rope.scaling.type": "yarn", "rope.scaling.yarn_ext_factor": 0.5}, "yarn_ext_factor"),
+        ("qwen3", {"rope.scaling.type": "yarn", "rope.freq_base": 1.0}, "too small for YaRN"),
+        ("qwen35", {"ssm.v_head_reordered": False}, "v_head_reordered"),
+        ("qwen35moe", {"norm_top_k_prob": False}, "norm_top_k_prob"),
+        ("llama", {"hidden_activation": "gelu"}, "hidden_activation = 'gelu'"),
+        ("llama", {"attention.clamp_kqv": [0.0, 0.0, 8.0, 0.0]}, "clamp_kqv"),
+        ("llama", {"block_count": 3}, "the tensor 'blk.3."),
         ("qwen3", {"pooling_type": 3}, "pooling_type = 3"),
         ("lfm2", {"attention.sliding_window": 128}, "sliding-window attention"),
         ("llama", {"expert_count": 8}, "expert_count = 8"),
@@ -129,7 +97,7 @@ def test_features_that_are_declared_but_off(draft):
         ("qwen35moe", {"expert_gating_func": 2}, "expert_gating_func"),
         ("llama", {"block_count": None}, "no llama.block_count"),
         ("llama", {"block_count": "4"}, "block_count is '4'"),
-        ("llama", {"block_count": 2**31 - 1}, "blk.4.attn_k.weight is missing"),
+        ("llama", {"block_count": 2**31 - 1}, "blk.4.attn_norm.weight is missing"),
         ("llama", {"attention.head_count_kv": 3}, "no multiple"),
         ("lfm2", {"attention.head_count_kv": [0, 0]}, "head_count_kv is [0, 0]"),
         ("qwen35", {"nextn_predict_layers": 4}, "nextn_predict_layers is 4"),
@@ -150,13 +118,25 @@ def test_metadata_that_is_refused(draft, name, settings, cause):
         ("output_norm.weight", np.zeros(63, np.float32), "output_norm.weight has shape (63,)"),
         ("token_embd.weight", JUNK, "2 rows for 320 tokens"),
         ("rope_factors_long.weight", JUNK, "LongRoPE"),
-        ("blk.0.attn_qkv.weight", JUNK, "fused blk.0.attn_qkv.weight"),
+        ("blk.0.attn_qkv.weight", JUNK, "attn_qkv.weight has shape (2, 64)"),
+        ("blk.0.attn_qkv.weight", np.zeros((128, 64), np.float16), "the tensor 'blk.0.attn_qkv.weight'"),
+        ("blk.1.attn_sub_norm.weight", JUNK, "the tensor 'blk.1.attn_sub_norm.weight'"),
+        ("blk.1.attn_q_norm.weight", JUNK, "the tensor 'blk.1.attn_q_norm.weight'"),
+        ("blk.1.attn_sinks", JUNK, "the tensor 'blk.1.attn_sinks'"),
+        ("output_norm.bias", JUNK, "the tensor 'output_norm.bias'"),
+        ("position_embd.weight", JUNK, "the tensor 'position_embd.weight'"),
     ],
 )
 def test_tensors_that_are_refused(draft, tensor, values, cause):
     model = draft("llama")
     model.tensors = {name: kept for name, kept in (model.tensors | {tensor: values}).items() if kept is not None}
     assert cause in refusal(model.save())
+
+
+def test_rotated_weights_are_refused(draft):
+    model = draft("qwen35")
+    model.metadata["prism.hadamard.version"] = 1
+    assert "prism.hadamard.version" in refusal(model.save())
 
 
 def test_another_architecture_is_named(draft):
