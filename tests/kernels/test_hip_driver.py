@@ -22,6 +22,13 @@ def test_devices_lists_each_gpu_and_says_that_none_was_ever_run():
     assert listed == [("hip:0", "gfx1151"), ("hip:1", "gfx1201")]
 
 
+def test_devices_goes_on_past_a_gpu_that_cannot_be_used():
+    listed = re.findall(
+        r"(?m)^(hip:\d) +(not available|Stand-in)", bitlane("devices", gpus="gfx1030,gfx1201,gfx900").stdout
+    )
+    assert listed == [("hip:0", "not available"), ("hip:1", "Stand-in"), ("hip:2", "not available")]
+
+
 @pytest.mark.parametrize(
     ("gpus", "wave", "cause"),
     [

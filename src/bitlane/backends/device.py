@@ -113,7 +113,9 @@ class Device(ABC):
     def constant(self, key: Hashable, make: Callable[[], Array]) -> Tensor:
         """A table that plans share, uploaded at its first use."""
         if key not in self._constants:
-            self._constants.setdefault(key, self.upload(make()))
+            table = self.upload(make())
+            self.synchronize()  # an eager call reads it on the caller's stream, which does not wait for ours
+            self._constants.setdefault(key, table)
         return self._constants[key]
 
     def execute(self, steps: Sequence[Step]) -> None:

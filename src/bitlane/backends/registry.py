@@ -5,8 +5,11 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache
-from itertools import count
+from importlib import import_module
+from numbers import Integral
 from pathlib import Path
+from types import ModuleType
+from typing import cast
 
 from bitlane._executor import instruction_sets
 from bitlane.backends.cpu.backend import CpuBackend
@@ -21,18 +24,22 @@ from bitlane.errors import BitlaneError
 MAX_THREADS = 1024
 UNAVAILABLE = "not available"
 HIP_CAVEAT = "this backend has never run on hardware; its kernels were compiled, disassembled and simulated"
+MISSING_EXTRAS = {
+    "cuda": "CUDA needs Bitlane's cuda extra: pip install '.[cuda]'",
+    "hip": "no AMD GPU can be found without Bitlane's rocm extra: pip install '.[rocm]'",
+}
 
 
 def open_device(name: str, threads: int | None = None) -> Device:
     """`threads` matters only to the CPU."""
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+    if threads is not None and not (isinstance(threads, Integral) and 1 <= threads <= MAX_THREADS):
         raise BitlaneError(f"threads must be a whole number from 1 to {MAX_THREADS}, not {threads!r}")
-    parts = re.fullmatch(r"([a-z-]+)(?::(\d+))?(?:@(\w+))?", str(name))
+    parts = re.fullmatch(r"([a-z-]+)(?::([0-9]{1,9}))?(?:@(\w+))?", str(name))
     match parts and parts.groups(""):
         case ("auto", "", ""):
             return _first_gpu() or open_device("cpu", threads)
         case ("cpu", "", isa):
-            return _cpu(isa or os.environ.get("BITLANE_ISA") or instruction_sets()[0], threads)
+            return _cpu(isa or os.environ.get("BITLANE_ISA") or instruction_sets()[0], threads and int(threads))
         case ("cuda", index, target):
             return _cuda(int(index or 0), target)
         case ("hip", index, ""):
@@ -56,12 +63,7 @@ def survey() -> Iterator[tuple[str, str]]:
             return name, f"{UNAVAILABLE}: {error}"
 
     def numbered(kind: str) -> Iterator[tuple[str, str]]:
-        for index in count():
-            name, description = described(f"{kind}:{index}")
-            if index == 0 or not description.startswith(UNAVAILABLE):
-                yield name, description
-            if description.startswith(UNAVAILABLE):
-                break
+        return (described(f"{kind}:{index}") for index in _indices(kind))
 
     yield described("cpu")
     yield from numbered("cuda")
@@ -69,14 +71,25 @@ def survey() -> Iterator[tuple[str, str]]:
     yield from map(described, ("hexagon", "gpu-sim", "reference"))
 
 
+def _indices(kind: str) -> range:
+    """Of one vendor's GPUs, usable or not. With none it is just 0, and opening that says why."""
+    try:
+        return range(max(1, _driver(kind).device_count()))
+    except BitlaneError:
+        return range(1)
+
+
 @cache
 def _first_gpu() -> Device | None:
-    try:
-        return _cuda(0, "")
-    except BitlaneError as error:
-        if Path("/dev/nvidiactl").exists():
-            logging.getLogger("bitlane").warning(f"using the CPU, though an NVIDIA driver is present: {error}")
-        return None
+    refusals = []
+    for index in _indices("cuda"):
+        try:
+            return _cuda(index, "")
+        except BitlaneError as error:
+            refusals.append(error)
+    if Path("/dev/nvidiactl").exists():
+        logging.getLogger("bitlane").warning(f"using the CPU, though an NVIDIA driver is present: {refusals[0]}")
+    return None
 
 
 @cache
@@ -87,24 +100,21 @@ def _cpu(isa: str, threads: int | None) -> Device:
     return CpuBackend("cpu" if isa == supported[0] else f"cpu@{isa}", isa, threads or default_threads())
 
 
+def _driver(kind: str) -> ModuleType:
+    try:
+        return import_module(f"bitlane.backends.gpu.{kind}")
+    except ImportError:
+        raise BitlaneError(f"{MISSING_EXTRAS[kind]} in its source folder") from None
+
+
 @cache
 def _cuda(index: int, target: str) -> Device:
-    try:
-        from bitlane.backends.gpu.cuda import Cuda
-    except ImportError:
-        raise BitlaneError("CUDA needs Bitlane's cuda extra: pip install '.[cuda]' in its source folder") from None
-    return Cuda(f"cuda:{index}@{target}".removesuffix("@"), index, target)
+    return cast("Device", _driver("cuda").Cuda(f"cuda:{index}@{target}".removesuffix("@"), index, target))
 
 
 @cache
 def _hip(index: int) -> Device:
-    try:
-        from bitlane.backends.gpu.hip import Hip
-    except ImportError:
-        raise BitlaneError(
-            "no AMD GPU can be found without Bitlane's rocm extra: pip install '.[rocm]' in its source folder"
-        ) from None
-    return Hip(f"hip:{index}", index)
+    return cast("Device", _driver("hip").Hip(f"hip:{index}", index))
 
 
 @cache

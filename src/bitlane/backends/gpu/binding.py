@@ -23,6 +23,13 @@ class Binding:
         return returned[1] if len(returned) == 2 else returned[1:]
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        function, check = self.unchecked(name), self.check
-        vars(self)[name] = checked = lambda *arguments: check(function(*arguments))
+        function = self.unchecked(name)
+
+        def checked(*arguments: object) -> Any:
+            try:
+                return self.check(function(*arguments))
+            except RuntimeError as error:  # a binding looks for its library, and the function in it, only now
+                raise BitlaneError(self._complaint.format(repr(str(error).partition("\n")[0]))) from None
+
+        vars(self)[name] = checked
         return checked

@@ -38,7 +38,10 @@ class _Cublas(Blas):
     AS_IS, TRANSPOSED, COMPUTE_32F, DEFAULT_ALGORITHM, NO_REDUCED_PRECISION_REDUCTION = 0, 1, 68, -1, 16
 
     def __init__(self, stream: int, workspace: Buffer | None) -> None:
-        super().__init__(load_nvidia_dynamic_lib("cublas").abs_path, stream, workspace)
+        try:
+            super().__init__(load_nvidia_dynamic_lib("cublas").abs_path, stream, workspace)
+        except (RuntimeError, OSError):
+            raise BitlaneError("large batches need cuBLAS, which was not found; install Bitlane's cuda extra") from None
         self._call("SetMathMode", self._handle, self.NO_REDUCED_PRECISION_REDUCTION)
 
 
@@ -106,9 +109,10 @@ class Cuda(Driver):
         target = named_target(plan_for, own.multiprocessors) if plan_for else own
         model = api.DeviceGetName(128, handle).partition(b"\0")[0].decode()
         self.description = f"{model}, sm_{arch}, {api.DeviceTotalMem(handle) / 2**30:.0f} GiB"
+        compiler = Nvrtc(arch, target.arch)  # before the context, which would hold memory on a GPU that we cannot use
         self.context = api.DevicePrimaryCtxRetain(handle)
         self.context_address = int(self.context)
-        super().__init__(name, index, target, Nvrtc(arch, target.arch))
+        super().__init__(name, index, target, compiler)
 
     def __enter__(self) -> None:
         api.CtxPushCurrent(self.context)
