@@ -43,6 +43,8 @@ class _Program:
     arena_shape: Shape | None  # in elements of the first array
     # Each input's index, and the distances from its address to out's between which the two may share bytes.
     overlaps: list[tuple[int, int, int]]
+    # Each array that may lack memory: its library, its index, and how far it reaches past its address.
+    reaches: list[tuple[Library, int, int]]
     has_stream: bool
 
 
@@ -53,13 +55,17 @@ def call(
     first, addresses = arrays[0], []
     library = reader = LIBRARIES[kind := type(first)]
     key: list[Any] = [op, constant, weight and weight[1], out is not None]
-    for array in arrays if out is None else (*arrays, out):
+    if out is not None:
+        arrays = (*arrays, out)
+    for array in arrays:
         if type(array) is not kind:
             reader = LIBRARIES[kind := type(array)]
         address, signature = reader.inspect(array)
         addresses.append(address)
         key.append(signature)
     program = _program(*key)
+    for owner, index, reach in program.reaches:
+        owner.check_memory(arrays[index], addresses[index] + reach)
     if out is None:
         out, address = library.empty(first, program.out_shape)
         addresses.append(address)
@@ -100,7 +106,12 @@ def _program(
     arena_bytes = plan.arena_bytes[device]
     arena_shape = (ceil_div(arena_bytes + ALIGNMENT, inputs[0].itemsize),) if plan.offsets[device] else None
     overlaps = [(index, *_overlap(view, out)) for index, view in enumerate(inputs)]
-    return _Program(executable, out.shape, arena_shape, overlaps, not device.shares_host_memory)
+    reaches = [
+        (library, index, view.buffer.nbytes)
+        for index, ((library, *_), view) in enumerate(zip(signatures, views, strict=True))
+        if library.may_lack_memory and view.size
+    ]
+    return _Program(executable, out.shape, arena_shape, overlaps, reaches, not device.shares_host_memory)
 
 
 def _view(library: Library, address_class: int, *layout: Any) -> Tensor:

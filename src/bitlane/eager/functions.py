@@ -20,10 +20,7 @@ ArrayT = TypeVar("ArrayT")
 
 def concat(arrays: Sequence[ArrayT], *, axis: int = 0, out: ArrayT | None = None) -> ArrayT:
     """Join arrays of one type along an axis. QTensors of one type join too, by rows or at block boundaries."""
-    if not isinstance(arrays, (list, tuple)) or not arrays:
-        raise BitlaneError("concat needs a list of at least one array")
-    if not isinstance(axis, (int, Integral)):
-        raise BitlaneError(f"axis is {axis!r}; give a whole number")
+    check_concat(arrays, axis)
     if isinstance(arrays[0], QTensor):
         return _concat_packed(arrays, axis, out)  # type: ignore[return-value]
     return call(_concat, axis, arrays, out)  # type: ignore[no-any-return]
@@ -47,10 +44,17 @@ def mul_mat(w: Any, x: ArrayT, *, experts: Any = None) -> ArrayT:
     """
     op, arrays = (trace_mul_mat, (x,)) if experts is None else (_mul_mat_indexed, (x, experts))
     if experts is not None:
-        _check_experts(experts, getattr(w, "shape", ()))
+        _check_experts(experts, w.shape if isinstance(w, QTensor) else LIBRARIES[type(w)].inspect(w)[1][3])
     if isinstance(w, QTensor):
         return call(op, None, arrays, None, w._argument)  # type: ignore[no-any-return]
     return call(op, None, (*arrays, w))  # type: ignore[no-any-return]
+
+
+def check_concat(arrays: object, axis: object) -> None:
+    if not isinstance(arrays, (list, tuple)) or not arrays:
+        raise BitlaneError("concat needs a list of at least one array")
+    if not isinstance(axis, (int, Integral)):
+        raise BitlaneError(f"axis is {axis!r:.40}; give a whole number")
 
 
 def _concat(axis: int, out: Tensor | None, *parts: Tensor) -> Tensor:
@@ -85,6 +89,6 @@ def _concat_packed(parts: Sequence[Any], axis: int, out: object) -> QTensor:
     kinds = {f"{p.type} on {p.device}" if isinstance(p, QTensor) else "a plain array" for p in parts}
     if len(kinds) > 1:
         raise BitlaneError(f"cannot concat {' and '.join(sorted(kinds))}; packed parts need one type and one device")
-    joined_shape([part.shape for part in parts], axis)
+    joined_shape([part.shape for part in parts], int(axis))
     blocks = np.concatenate([part.to_blocks() for part in parts], axis)
     return QTensor.from_blocks(blocks, parts[0].type, device=parts[0].device)

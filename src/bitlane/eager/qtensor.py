@@ -33,6 +33,8 @@ class QTensor:
     def from_blocks(cls, raw: Any, type: str, *, device: Any = "cpu") -> QTensor:
         """Pack GGUF blocks: uint8 (..., rows, bytes a row). For a float type, an array of that type will do."""
         type = getattr(type, "name", type)  # gguf's own enum
+        if not isinstance(type, str):
+            raise BitlaneError(f"type is {type!r:.40}; give a GGUF type's name, such as 'Q8_0'")
         kind, blocks = weight_type(type), LIBRARIES[raw.__class__].to_numpy(raw)
         if not blocks.ndim or blocks.dtype not in (U8, U8 if isinstance(kind, BlockFormat) else kind):
             raise BitlaneError(f"raw is {blocks.dtype} {blocks.shape}; give {type} blocks as uint8 (rows, bytes a row)")

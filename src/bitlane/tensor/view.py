@@ -88,7 +88,9 @@ class Tensor:
     def try_reshape(self, *shape: int) -> Tensor | None:
         """The same elements in another shape, or None if that takes a copy. One axis may be -1."""
         if -1 in shape:
-            shape = tuple(self.size // -math.prod(shape) if size == -1 else size for size in shape)
+            others = -math.prod(shape)
+            inferred = self.size // others if others else 1  # beside an empty axis, any length would do
+            shape = tuple(inferred if size == -1 else size for size in shape)
         if math.prod(shape) != self.size:
             raise BitlaneError(f"cannot reshape {self.shape} to {shape}: the element counts differ")
         strides = layout.reshaped_strides(self.shape, self.strides, shape, self.itemsize)
