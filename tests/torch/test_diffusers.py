@@ -50,6 +50,14 @@ def test_a_transformer_gives_the_output_of_its_dequantized_twin(twin_and_path, n
     assert nmse(model(**inputs).sample, twin(**inputs).sample) < 2e-4
 
 
+def test_a_transformer_is_counted_and_saved_whole(twin_and_path, tmp_path):
+    twin, path = twin_and_path
+    model = bt.load_into(type(twin).from_config(twin.config), path)
+    assert model.num_parameters() == twin.num_parameters()
+    model.save_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(type(twin).from_pretrained(tmp_path / "saved").state_dict(), twin.state_dict())
+
+
 def test_the_example_makes_an_image(twin_and_path, run_example, tmp_path):
     import diffusers
     import PIL.Image

@@ -74,6 +74,51 @@ def test_a_reshaped_tensor_gets_its_shape_back(layer, kind, write_gguf):
     assert torch.equal(layer.weight, decoded["weight"].reshape(shape))
 
 
+def two_layers():
+    return nn.Sequential(nn.Linear(32, 32, device="meta"), nn.Linear(32, 4, device="meta"))
+
+
+def under(prefix):
+    return {prefix + name: (torch.randn(tensor.shape), "F32") for name, tensor in two_layers().state_dict().items()}
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_one_model_is_taken_from_a_whole_checkpoint(named, write_gguf):
+    others = {"vae.0.weight": (torch.randn(3, 32), "F32"), "vae.conv.weight": (torch.randn(3, 32), "F32")}
+    path, decoded = write_gguf(under("model.denoiser.") | others)
+    names = {name: f"model.denoiser.{name}" for name in under("")} if named else None
+    assert torch.equal(bt.load_into(two_layers(), path, names)[1].weight, decoded["model.denoiser.1.weight"])
+
+
+def test_names_choose_between_two_models_that_fit(write_gguf):
+    path, decoded = write_gguf(under("model.") | under("ema."))
+    with pytest.raises(bl.BitlaneError, match=r"both 'model\.' and 'ema\.'"):
+        bt.load_into(two_layers(), path)
+    assert torch.equal(bt.load_into(two_layers(), path, {"ema.0.bias": "0.bias"})[1].bias, decoded["ema.1.bias"])
+
+
+def test_a_stray_tensor_under_the_prefix_is_refused(write_gguf):
+    path, _ = write_gguf(under("model.") | {"model.2.bias": (torch.randn(4), "F32")})
+    with pytest.raises(bl.BitlaneError, match=r"extra: model\.2\.bias"):
+        bt.load_into(two_layers(), path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"module": None}, "not NoneType"),
+        ({"module": nn.LazyLinear(3)}, "lazy"),
+        ({"names": ["a"]}, "give a dict"),
+        ({"device": "gpu"}, "cannot use the device 'gpu'"),
+        ({"device": "cuda:99"}, "cannot use the device"),
+        ({"device": "meta"}, "meta"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, message, write_gguf):
+    with pytest.raises(bl.BitlaneError, match=message):
+        bt.load_into(**{"module": two_layers(), "path": write_gguf(under(""))[0]} | arguments)
+
+
 def test_all_faults_are_reported_before_anything_changes(write_gguf):
     tensors = quantized(network())
     tensors["stray"] = tensors.pop("1.bias")

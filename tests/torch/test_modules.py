@@ -71,13 +71,75 @@ def test_an_embedding_takes_any_ids_and_follows_the_dtype(where, draw):
         (lambda q: bt.Linear(q).to("meta")(torch.zeros(256)), "weights are on meta"),
         (lambda q: bt.Embedding(q)(torch.tensor([37])), "no row 37"),
         (lambda q: bt.Embedding(q)(torch.tensor([1.0])), "give int32 or int64"),
-        (lambda q: bt.Linear(q).weight.data.add_(1), "cannot be written"),
+        (lambda q: bt.Linear(q, "none"), "give an array of floats"),
+        (lambda q: bt.Linear(q, np.ma.masked_all(37)), "mask"),
+        (lambda q: bt.Linear(q)(np.ones(256, np.float32)), "not ndarray"),
+        (lambda q: bt.Linear(q)(torch.nested.nested_tensor([torch.ones(2, 256)], layout=torch.jagged)), "memory"),
+        (lambda q: bt.Embedding(q, dtype=torch.int8), "give torch.float32"),
+        (lambda q: bt.Embedding(q)([1]), "not list"),
+        (lambda q: bt.mul_mat(q, None), "not NoneType"),
+        (lambda q: bt.mul_mat(q.dequantize(), torch.ones(256)), "not ndarray"),
+        (lambda q: bt.concat(None), "needs a list"),
+        (lambda q: bt.concat([torch.ones(1, requires_grad=True), np.ones(1)]), "not ndarray"),
+        (lambda q: bt.concat([torch.ones(1, requires_grad=True)], axis="0"), "whole number"),
+        (lambda q: bt.Linear(q).weight.requires_grad_(), "cannot be trained"),
+        (lambda q: setattr(bt.Linear(q).weight, "requires_grad", True), "cannot be trained"),
+        (lambda q: setattr(bt.Linear(q), "weight", nn.Parameter(torch.zeros(37, 256))), "cannot be written"),
         (lambda q: setattr(bt.Linear(q).weight, "data", torch.zeros(37, 256)), "cannot be written"),
     ],
 )
 def test_misuse_is_named(misuse, message, draw):
     with pytest.raises(bl.BitlaneError, match=message):
         misuse(draw()[0])
+
+
+WRITES = {
+    "in place": lambda w: w.data.add_(1),
+    "item": lambda w: w.__setitem__(0, 0),
+    "items": lambda w: w.__setitem__(([0, 1], 3), 0),
+    "slice": lambda w: w.data[:1].zero_(),
+    "transposed": lambda w: w.T.mul_(0),
+    "view of a view": lambda w: w.reshape(-1)[::2].detach().fill_(0),
+    "chunk": lambda w: w.chunk(2)[1].copy_(torch.tensor(0)),
+    "row": lambda w: next(iter(w)).zero_(),
+    "out": lambda w: torch.neg(torch.ones(256), out=w[0]),
+    "foreach": lambda w: torch._foreach_zero_([w]),
+    "init": lambda w: nn.init.normal_(w[2:]),
+    "our copy": lambda w: bl.copy(torch.ones(256), w[0]),
+    "numpy": lambda w: bl.copy(torch.ones(256), w[0].numpy()),
+}
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("write", WRITES)
+def test_no_write_is_lost(write, mode, draw):
+    with mode(), pytest.raises(bl.BitlaneError, match="writ"):
+        WRITES[write](bt.Linear(draw()[0]).weight)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_views_of_the_weight_read_and_their_copies_are_ordinary(mode, draw):
+    weights, dense = draw()
+    with mode():
+        weight = bt.Linear(weights).weight
+        assert weight[3].tolist() == dense[3].tolist()
+        assert np.array_equal(weight[:, 1], dense[:, 1])
+        assert torch.equal(bl.concat([weight.T, weight.T]), torch.cat([dense.T, dense.T]))
+        assert torch.equal(bt.concat([weight]), dense)
+        assert torch.equal(safetensors.torch.load(safetensors.torch.save({"rows": weight[:2]}))["rows"], dense[:2])
+        for own in (weight[0].clone(), weight.to(torch.float64), weight[[0, 1]], copy.deepcopy(weight[0])):
+            assert not own.zero_().any()
+        assert torch.equal(weight, dense)
+
+
+def test_a_scale_is_stored_and_keeps_float16_in_range(draw, nmse):
+    weights, dense = draw()
+    layer, table = bt.Linear(weights), bt.Embedding(weights)
+    layer.load_state_dict(layer.state_dict() | {"weight_scale": torch.tensor(2.0**-12)})
+    table.load_state_dict(pickle.loads(pickle.dumps(layer)).state_dict())
+    assert torch.equal(table(torch.arange(37)), dense * 2**-12) and torch.equal(layer.weight, dense * 2**-12)
+    x = (dense[:2].sign() * 60_000).half()
+    assert nmse(layer(x), x.float() @ dense.T * 2**-12) < 2e-4
 
 
 def test_the_weight_reads_as_a_float_matrix(where, draw):

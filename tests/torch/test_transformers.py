@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import numpy as np
@@ -26,7 +27,7 @@ def test_reference_logits(name, bound, where, data, nmse):
 
 
 @torch.no_grad()
-def test_biases_and_scaled_frequencies(data, write_gguf, nmse):
+def test_biases_and_scaled_frequencies(data, write_gguf, nmse, tmp_path):
     path, tokens, _ = reference(data, "llama")
     file = bl.read_gguf(path)
     tensors = {name: (tensor.dequantize(), "F32") for name, tensor in file.tensors.items()}
@@ -35,6 +36,9 @@ def test_biases_and_scaled_frequencies(data, write_gguf, nmse):
     assert (
         nmse(bt.from_pretrained(path)(tokens).logits[0], bl.load(path, device="cpu").logits(tokens[0].tolist())) < 1e-4
     )
+    with pytest.raises(bl.BitlaneError, match="configuration cannot hold"):
+        bt.from_pretrained(path).save_pretrained(tmp_path / "saved")
+    assert not (tmp_path / "saved").exists()
 
 
 def test_permuted_activations_survive_storage(data):
@@ -66,6 +70,55 @@ def test_a_lora_trains_over_packed_layers(where, data):
     assert all("lora" in name and parameter.grad.any() for name, parameter in trained.items())
     with pytest.raises(bl.BitlaneError, match="keep an adapter unmerged"):
         model.merge_adapter()
+
+
+@pytest.mark.parametrize("whole", ["lm_head", "embed_tokens", "mlp"])
+def test_modules_to_save_train_and_load_again(whole, data, tmp_path):
+    from peft import LoraConfig, PeftModel, get_peft_model
+
+    path, tokens, _ = reference(data, "qwen3")
+    model = get_peft_model(bt.from_pretrained(path), LoraConfig(target_modules=["q_proj"], modules_to_save=[whole]))
+    before = model(tokens, labels=tokens)
+    before.loss.backward()
+    trained = [parameter for name, parameter in model.named_parameters() if whole in name and parameter.requires_grad]
+    assert trained and all(parameter.grad.any() for parameter in trained)
+    torch.optim.SGD(trained, 0.1).step()
+    model.save_pretrained(tmp_path)
+    loaded = PeftModel.from_pretrained(bt.from_pretrained(path), tmp_path)
+    assert torch.equal(loaded(tokens).logits, model(tokens).logits)
+    assert not torch.equal(loaded(tokens).logits, before.logits)
+    with model.disable_adapter():
+        assert torch.equal(model(tokens).logits, bt.from_pretrained(path)(tokens).logits)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "qwen35", "qwen35-mixed"])
+@torch.no_grad()
+def test_transformers_loads_what_is_saved(name, data, tmp_path, nmse):
+    from transformers import AutoModelForCausalLM
+
+    path, tokens, expected = reference(data, name)
+    model = bt.from_pretrained(path)
+    model.save_pretrained(tmp_path, **({"state_dict": model.state_dict()} if name == "qwen3" else {}))
+    assert nmse(AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits[0], expected) < 1e-4
+    assert model.state_dict()["lm_head.weight"].dtype == torch.uint8
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3"])
+def test_packed_weights_are_counted(name, data):
+    tensors = bl.read_gguf(data / f"{name}.gguf").tensors
+    sizes = {name: np.prod(tensor.shape) for name, tensor in tensors.items()}
+    model = bt.from_pretrained(data / f"{name}.gguf")
+    for twin in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        assert twin.num_parameters() == sum(sizes.values())
+    assert model.num_parameters(exclude_embeddings=True) == sum(sizes.values()) - sizes["token_embd.weight"]
+    assert model.num_parameters(only_trainable=True) == sum(size for key, size in sizes.items() if "norm" in key)
+    assert model.get_memory_footprint() == pytest.approx(sum(tensor.nbytes for tensor in tensors.values()), rel=0.05)
+
+
+@pytest.mark.parametrize("option", [{"device": "gpu"}, {"device": 1.5}, {"dtype": torch.int8}, {"dtype": [1]}], ids=str)
+def test_bad_options_are_named(option, data):
+    with pytest.raises(bl.BitlaneError, match=next(iter(option))):
+        bt.from_pretrained(data / "llama.gguf", **option)
 
 
 def test_smollm2_chats_in_the_example(run_example, capsys):

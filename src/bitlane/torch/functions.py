@@ -6,6 +6,7 @@ import torch
 
 from bitlane import eager
 from bitlane.eager import QTensor
+from bitlane.eager.functions import check_concat
 from bitlane.torch import memory, ops
 
 
@@ -23,6 +24,8 @@ QTensor._attach_tensor = _attach_tensor  # type: ignore[attr-defined]
 def mul_mat(w: QTensor | torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     """x @ w.T, in x's type. `w` is a QTensor or a float tensor (rows, k), and x is (..., k)."""
     if not isinstance(w, QTensor):
+        ops.require_tensor(w)
+        ops.require_tensor(x)
         return ops.mul_mat(w, x)
     if not ops.is_observed(x):
         return eager.mul_mat(w, x)
@@ -32,4 +35,6 @@ def mul_mat(w: QTensor | torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 def concat(tensors: Sequence[torch.Tensor], *, axis: int = 0) -> torch.Tensor:
     """Join tensors of one type, with any strides, along an axis."""
-    return ops.concat(tensors, axis) if any(map(ops.is_observed, tensors)) else eager.concat(tensors, axis=axis)
+    check_concat(tensors, axis)
+    observed = [ops.is_observed(tensor) for tensor in tensors]
+    return ops.concat(tensors, int(axis)) if any(observed) else eager.concat(tensors, axis=axis)

@@ -14,7 +14,10 @@ from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import StoredTensor, read_gguf
 from bitlane.quants import FLOAT_TYPES, FORMATS, STORED_TYPES
 from bitlane.tensor import Array, Shape
+from bitlane.torch.memory import checked_device
+from bitlane.torch.models import teach_about_packed_layers
 from bitlane.torch.modules import Embedding, Linear, PackedModule
+from bitlane.torch.names import match_names
 from bitlane.torch.weights import PackedWeights
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
@@ -35,6 +38,7 @@ class Source:
     rows: Array | None = None  # the module's row i is the file's rows[i]
     columns: Array | None = None  # likewise, for a linear layer
     convert: Callable[[Array], Array] = np.asarray  # for a tensor that is not packed
+    scale: float | None = None
 
     @property
     def block_weights(self) -> int:
@@ -49,12 +53,13 @@ class Source:
                 blocks = by_block[:, runs[:, 0] // self.block_weights].reshape(blocks.shape)
             else:  # the order cuts across blocks, so the activations are put in the file's order instead
                 order = torch.from_numpy(np.argsort(self.columns))
-        return PackedWeights(blocks, self.stored.type, like, order)
+        return PackedWeights(blocks, self.stored.type, like, order, self.scale)
 
     def dense(self, shape: Shape, like: torch.Tensor) -> torch.Tensor:
         type, blocks = self.stored.type, self.stored.blocks
         values = FORMATS[type].decode(blocks) if type in FORMATS else blocks.view(PLAIN_TYPES[type])
         values = values.astype(np.float32 if type == "BF16" else values.dtype)  # a copy that torch can read
+        values = values if self.scale is None else values * np.float32(self.scale)
         return torch.from_numpy(self.convert(self._in_order(values.reshape(shape)))).to(like)
 
     def _in_order(self, array: Array) -> Array:
@@ -67,19 +72,19 @@ def load_into(
     """Fill a module, best built on the meta device, and make its linear layers and embeddings packed ones.
 
     `names` pairs the file's names with the module's, either way round; a name that it lacks matches itself.
+    Of a file that holds several models, each under a prefix, the one with the module's names is taken.
     Tensors keep their types, and their devices unless `device` is given. Those on meta go to the CPU.
     """
-    file, pairs = read_gguf(path), list((names or {}).items())
-    if sum(first in file.stored for first, _ in pairs) < sum(second in file.stored for _, second in pairs):
-        pairs = [(second, first) for first, second in pairs]
+    if not isinstance(module, nn.Module):
+        raise BitlaneError(f"expected a torch.nn.Module, not {type(module).__name__}; build one to load into")
+    device = None if device is None else checked_device(device)
+    file = read_gguf(path)
     in_file = {
         name: Source(stored, tuple(file.metadata.get(ORIGINAL_SHAPE + name, stored.shape)))
         for name, stored in file.stored.items()
     }
-    renamed = {name for name, _ in pairs}
-    sources = {name: source for name, source in in_file.items() if name not in renamed}
-    sources |= {target: in_file[name] for name, target in pairs if name in in_file}
-    fill(module, sources, file.path, device)
+    matches = match_names(in_file, _targets(module), {} if names is None else names)
+    fill(module, {target: in_file[name] for target, name in matches.items()}, file.path, device)
     return module
 
 
@@ -87,7 +92,7 @@ def fill(module: nn.Module, sources: Mapping[str, Source], path: Path, device: D
     """`sources` goes by the module's names. Names with one source end up with one tensor."""
     if any(isinstance(part, PackedModule) for part in module.modules()):
         raise BitlaneError("the module already has packed layers; build a new one to load into")
-    targets = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    targets = _targets(module)
     # A file holds a tied tensor under only one of its names.
     of_tensor = {id(targets[name]): source for name, source in sources.items() if name in targets}
     sources = {name: of_tensor[id(tensor)] for name, tensor in targets.items() if id(tensor) in of_tensor} | {**sources}
@@ -110,6 +115,14 @@ def fill(module: nn.Module, sources: Mapping[str, Source], path: Path, device: D
             setattr(owner, attribute, loaded[key])
     if device is not None:
         module.to(device)  # the buffers that no file holds
+    teach_about_packed_layers(module)
+
+
+def _targets(module: nn.Module) -> dict[str, torch.Tensor]:
+    targets = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    if any(map(nn.parameter.is_lazy, targets.values())):
+        raise BitlaneError("the module has lazy layers, whose shapes are not known yet; run it once first")
+    return targets
 
 
 def _as_kind(tensor: torch.Tensor, target: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,9 @@
 """Weights in a device's own layout, as a flat uint8 tensor. Such a tensor must never be moved with `.to`."""
 
 from functools import cache
+from numbers import Integral
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +21,22 @@ def home_of(weights: QTensor) -> torch.device:
     """Where the arrays lie that these weights multiply."""
     device = weights._device
     return torch.device("cpu") if device.shares_host_memory else torch.device("cuda", device.index)  # type: ignore[attr-defined]
+
+
+def checked_device(name: Any) -> torch.device:
+    """One that Bitlane and this build of PyTorch can both use."""
+    try:
+        device = torch.empty(0, device=int(name) if isinstance(name, Integral) else name).device
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0]
+        raise BitlaneError(f"PyTorch cannot use the device {name!r:.40} ({cause:.80}); give cpu or cuda[:N]") from None
+    _device(device)
+    return device
+
+
+def check_dtype(dtype: object) -> None:
+    if not isinstance(dtype, torch.dtype) or dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        raise BitlaneError(f"dtype is {dtype!r:.40}; give torch.float32, torch.float16 or torch.bfloat16")
 
 
 def borrow(weights: QTensor) -> torch.Tensor:
@@ -46,6 +64,11 @@ def unpack(data: torch.Tensor, type: str, shape: Shape) -> Array:
     weight = kind.operand()
     weight.buffer.address = address
     return kind.device.read_weight(weight)
+
+
+def require_memory(tensor: torch.Tensor) -> None:
+    """PyTorch's own ops may crash on a tensor whose storage was freed."""
+    LIBRARIES[type(tensor)].checked(tensor)  # type: ignore[attr-defined]
 
 
 def argument(data: torch.Tensor, type: str, shape: Shape) -> tuple[int, WeightKind]:

@@ -3,14 +3,15 @@
 from collections.abc import Callable
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import nn
 
 from bitlane.eager import QTensor
 from bitlane.errors import BitlaneError
-from bitlane.torch.memory import home_of
+from bitlane.torch.memory import check_dtype, home_of, require_memory
 from bitlane.torch.stand_in import READ_ONLY, StandIn
-from bitlane.torch.weights import BLOCKS, COLUMNS, TYPE, PackedWeights
+from bitlane.torch.weights import BLOCKS, KEYS, TYPE, PackedWeights
 
 
 class PackedModule(nn.Module):
@@ -22,6 +23,8 @@ class PackedModule(nn.Module):
             raise BitlaneError(f"expected a QTensor, not {type(qtensor).__name__}; use QTensor.from_blocks")
         if len(qtensor.shape) != 2:
             raise BitlaneError(f"the weights have shape {qtensor.shape}; give a matrix")
+        if dtype is not None:
+            check_dtype(dtype)
         like = torch.empty(0, dtype=dtype, device=home_of(qtensor))
         self.packed = PackedWeights(qtensor.to_blocks(), qtensor.type, like)
 
@@ -35,7 +38,21 @@ class PackedModule(nn.Module):
         """Tie to another packed module's weights."""
         if not isinstance(other, StandIn):
             raise BitlaneError(READ_ONLY)
+        if other.shape != self.packed.shape:
+            raise BitlaneError(f"cannot tie weights {self.packed.shape} to {tuple(other.shape)}; give equal shapes")
         self.packed = other.packed
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight":
+            raise BitlaneError(READ_ONLY)
+        super().register_parameter(name, param)
+
+    def unpack(self) -> None:
+        """Become PyTorch's own layer, with the decoded weights as its parameter."""
+        weight = self.packed.decoded()
+        del self.packed
+        self.__class__ = nn.Linear if isinstance(self, nn.Linear) else nn.Embedding
+        self.weight = nn.Parameter(weight, requires_grad=False)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, type={self.packed.type}"
@@ -50,7 +67,7 @@ class PackedModule(nn.Module):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, metadata: Any, *rest: Any) -> None:
         _strict, missing, _unexpected, errors = rest
-        state = {key: state_dict.pop(prefix + key) for key in (BLOCKS, TYPE, COLUMNS) if prefix + key in state_dict}
+        state = {key: state_dict.pop(prefix + key) for key in KEYS if prefix + key in state_dict}
         if BLOCKS not in state:
             missing.append(prefix + BLOCKS)
         else:
@@ -76,7 +93,7 @@ class Linear(PackedModule, nn.Linear):
         super().__init__(qtensor)
         self.out_features, self.in_features = qtensor.shape
         if bias is not None:
-            bias = torch.as_tensor(bias, device=self.packed.data.device)
+            bias = _as_tensor(bias, self.packed.data.device)
             if bias.shape != (self.out_features,) or not bias.is_floating_point():
                 raise BitlaneError(f"the bias is {bias.dtype} {tuple(bias.shape)}; give {self.out_features} floats")
             bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias, bias.requires_grad)
@@ -99,3 +116,20 @@ class Embedding(PackedModule, nn.Embedding):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return self.packed.rows(input)
+
+    def unpack(self) -> None:
+        for name in nn.Embedding.__constants__:  # some are this class's defaults
+            setattr(self, name, getattr(self, name))
+        super().unpack()
+
+
+def _as_tensor(bias: Any, device: torch.device) -> torch.Tensor:
+    if isinstance(bias, torch.Tensor):
+        with torch.no_grad():
+            require_memory(bias)
+    elif np.ma.is_masked(bias):
+        raise BitlaneError("the bias has masked elements, and a layer would drop the mask; give its filled()")
+    try:
+        return torch.as_tensor(bias, device=device)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise BitlaneError(f"cannot make a tensor of the bias ({error!s:.80}); give an array of floats") from None

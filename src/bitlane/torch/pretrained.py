@@ -22,6 +22,7 @@ from bitlane.models.qwen35 import GatedDeltaNet
 from bitlane.tensor import Array
 from bitlane.text.tokenizer import END_KEYS, END_TOKENS
 from bitlane.torch.loading import DeviceName, Source, fill
+from bitlane.torch.memory import check_dtype, checked_device
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
@@ -62,6 +63,8 @@ def from_pretrained(
         from transformers import AutoConfig, AutoModelForCausalLM
     except ImportError:
         raise BitlaneError("from_pretrained needs transformers: pip install transformers") from None
+    check_dtype(dtype)
+    device = None if device is None else checked_device(device)
     file = read_gguf(resolve_model(path_or_hub_id))
     require_model(file)
     p = Parameters(plain_layout(file), capacity=1)
@@ -83,10 +86,13 @@ def from_pretrained(
     rotary.attention_scaling = rope.magnitude
     for name in dict(rotary.named_buffers()):
         setattr(rotary, name, torch.from_numpy(rope.frequencies(p)))
+    if p.has("rope_freqs.weight"):
+        model.beyond_config = "the file's scaled rotary frequencies"
     sources = dict(_sources(p, decoder))
     sources.setdefault("lm_head.weight", sources["model.embed_tokens.weight"])
     for name, layer in model.named_modules():
-        if isinstance(layer, nn.Linear) and f"{name}.bias" in sources:
+        if isinstance(layer, nn.Linear) and f"{name}.bias" in sources and layer.bias is None:
+            model.beyond_config = f"the bias of {name}"
             layer.bias = nn.Parameter(layer.weight.new_empty(layer.out_features))
     fill(model, sources, file.path, device)
     return model.eval()
@@ -109,6 +115,11 @@ def _settings(p: Parameters, decoder: Any) -> dict[str, Any]:
         "max_position_embeddings": decoder.trained_context,
         "rms_norm_eps": decoder.norm.eps,
         "rope_parameters": rope,
+        "attention_bias": all(
+            p.has(f"blk.{layer}.attn_{part}.bias")
+            for layer in range(len(decoder.layers))
+            for part in ("q", "k", "v", "output")
+        ),
         "tie_word_embeddings": False,  # transformers can tie only parameters; a shared source ties packed weights
     }
     if p.keys.architecture != "qwen35":
