@@ -41,6 +41,20 @@ def test_biases_and_scaled_frequencies(data, write_gguf, nmse, tmp_path):
     assert not (tmp_path / "saved").exists()
 
 
+@torch.no_grad()
+def test_scaled_and_stacked_matrices(data, write_gguf, nmse):
+    path, tokens, expected = reference(data, "qwen3")
+    file = bl.read_gguf(path)
+    tensors = {name: tensor.dequantize() for name, tensor in file.tensors.items()}
+    tensors["blk.0.attn_qkv.weight"] = np.concatenate([tensors.pop(f"blk.0.attn_{part}.weight") for part in "qkv"])
+    for matrix in ("token_embd", "blk.0.attn_qkv", "blk.1.ffn_down"):
+        tensors[f"{matrix}.weight"] *= 8
+        tensors |= {f"{matrix}.scale": np.float32([1 / 8]), f"{matrix}.input_scale": np.float32([0.02])}
+    keys = {key: value for key, value in file.metadata.items() if key.startswith("qwen3.")}
+    path, _ = write_gguf({name: (tensor, "F32") for name, tensor in tensors.items()}, "qwen3", **keys)
+    assert nmse(bt.from_pretrained(path)(tokens).logits[0], expected) < 1e-4
+
+
 def test_permuted_activations_survive_storage(data):
     path, tokens, _ = reference(data, "qwen35-mixed")
     model = bt.from_pretrained(path, dtype=torch.bfloat16)

@@ -86,7 +86,7 @@ def from_pretrained(
     rotary.attention_scaling = rope.magnitude
     for name in dict(rotary.named_buffers()):
         setattr(rotary, name, torch.from_numpy(rope.frequencies(p)))
-    if p.has("rope_freqs.weight"):
+    if p.has("rope_freqs.weight") or (rope.stretch, rope.magnitude) != (1, 1):
         model.beyond_config = "the file's scaled rotary frequencies"
     sources = dict(_sources(p, decoder))
     sources.setdefault("lm_head.weight", sources["model.embed_tokens.weight"])
@@ -157,7 +157,9 @@ def _special_tokens(metadata: Mapping[str, Any]) -> dict[str, Any]:
 def _sources(p: Parameters, decoder: Any) -> Iterator[tuple[str, Source]]:
     """A tensor with no name in transformers keeps its own, and is then reported as extra."""
     for name, stored in p.file.stored.items():
-        source, prefix, names, mixer = Source(stored, stored.shape), "", NAMES, None
+        if name.endswith(".scale"):  # it goes with its matrix
+            continue
+        source, prefix, names, mixer = Source(stored, stored.shape, scale=_scale(p, name)), "", NAMES, None
         if name.startswith("blk."):
             _, index, name = name.split(".", 2)
             if int(index) >= len(decoder.layers):  # a block that predicts further tokens
@@ -165,10 +167,13 @@ def _sources(p: Parameters, decoder: Any) -> Iterator[tuple[str, Source]]:
             prefix, names, mixer = f"model.layers.{index}.", LAYER_NAMES, decoder.layers[int(index)].mixer
         stem = name if name in names else name.rpartition(".")[0]
         if stem != "rope_freqs":
-            yield (
-                prefix + name.replace(stem, names.get(stem, stem), 1),
-                _undone(source, stem, mixer, p.keys.architecture),
-            )
+            target = prefix + name.replace(stem, names.get(stem, stem), 1)
+            yield target, _undone(source, stem, mixer, p.keys.architecture)
+
+
+def _scale(p: Parameters, name: str) -> float | None:
+    scale = f"{name.removesuffix('.weight')}.scale"
+    return p.values(scale, 1).item() if p.has(scale) else None
 
 
 def _undone(source: Source, stem: str, mixer: object, architecture: str) -> Source:
