@@ -6,10 +6,12 @@ from hypothesis import settings
 
 from bitlane._executor import instruction_sets
 from bitlane.backends import open_device
+from bitlane.backends.cpu.device import Cpu
 from bitlane.errors import BitlaneError
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+Cpu.checks_arguments = True  # gpu-sim always does
 
 CPUS = [f"cpu@{isa}" for isa in instruction_sets()]
 GPUS = [pytest.param(name, marks=pytest.mark.gpu) for name in ("cuda", "cuda@sm_75")]

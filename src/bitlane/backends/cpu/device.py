@@ -6,6 +6,7 @@ from typing import cast
 
 from bitlane.backends import native
 from bitlane.backends.device import Device
+from bitlane.backends.signatures import check_arguments, signature_of
 from bitlane.backends.steps import Argument, Executable, Locate, Step
 from bitlane.tensor import I32, Role, Tensor
 
@@ -25,6 +26,8 @@ def call(entry: str, tasks: int, *arguments: Argument) -> Call:
 
 
 class Cpu(Device):
+    checks_arguments = False  # against each kernel's parameters. It slows linking, so only the tests turn it on.
+
     def __init__(self, name: str, isa: str, threads: int) -> None:
         super().__init__()
         self.name, self.isa, self.threads = name, isa, threads
@@ -40,6 +43,9 @@ class Cpu(Device):
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         calls = cast("Sequence[Call]", steps)
+        if self.checks_arguments:
+            for c in calls:
+                check_arguments(c.entry, signature_of(self._library, c.entry), c.arguments)
         resolved = ((native.entry_point(self._library, c.entry), c.tasks, c.arguments) for c in calls)
         return native.link_on_host(resolved, locate, self.threads)
 

@@ -16,6 +16,7 @@ from bitlane.backends.gpu.backend import GpuBackend
 from bitlane.backends.gpu.compiler import Compiler, LoadedKernels
 from bitlane.backends.gpu.device import Gemm, Instance, Launch, Target
 from bitlane.backends.host import default_threads
+from bitlane.backends.signatures import Parameter, check_arguments, signature_of
 from bitlane.backends.steps import Argument, Executable, Locate, Step
 from bitlane.errors import BitlaneError
 from bitlane.tensor import FLOATS
@@ -53,13 +54,6 @@ class HostCompiler(Compiler):
             return output.read_bytes()
 
 
-def _load(binary: bytes) -> int:
-    with tempfile.NamedTemporaryFile(suffix=".so") as file:
-        file.write(binary)
-        file.flush()
-        return native.entry_point(ctypes.CDLL(file.name), "kernel")
-
-
 class GpuSim(GpuBackend):
     def __init__(self, name: str, target: Target) -> None:
         super().__init__()
@@ -67,7 +61,17 @@ class GpuSim(GpuBackend):
         self.description = "the GPU kernels, built for the host; slow, for testing them"
         self._runtime = ctypes.CDLL(native.library("gpu_sim")._name, ctypes.RTLD_GLOBAL)
         self._threads = default_threads()
-        self.loaded = LoadedKernels(HostCompiler(target), _load)
+        self._signatures: dict[int, list[Parameter]] = {}  # by entry point
+        self.loaded = LoadedKernels(HostCompiler(target), self._load)
+
+    def _load(self, binary: bytes) -> int:
+        with tempfile.NamedTemporaryFile(suffix=".so") as file:
+            file.write(binary)
+            file.flush()
+            library = ctypes.CDLL(file.name)
+        entry = native.entry_point(library, "kernel")
+        self._signatures[entry] = signature_of(library, "kernel")
+        return entry
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         self.compile(steps)
@@ -79,13 +83,12 @@ class GpuSim(GpuBackend):
             tokens, (rows, k) = step.x.shape[0], step.weight.shape
             assert step.weight.dtype == step.x.dtype and step.out.dtype in (step.x.dtype, FLOATS[0])
             assert all(m.has_dense_rows and (m.shape[0] == 1 or m.step(0) >= m.shape[1]) for m, *_ in matrices)
-            return (
-                native.entry_point(self._runtime, "gemm"),
-                tokens,
-                (*matrices, tokens, rows, k, step.accumulate),
-            )
+            arguments: tuple[Argument, ...] = (*matrices, tokens, rows, k, step.accumulate)
+            check_arguments("gemm", signature_of(self._runtime, "gemm"), arguments)
+            return native.entry_point(self._runtime, "gemm"), tokens, arguments
         assert isinstance(step, Launch)
         assert step.shared <= self.target.shared_per_block, f"{step.kernel} takes too much shared memory"
         assert all(0 < size <= most for size, most in zip(step.grid, GRID_LIMITS, strict=True)), step.grid
-        geometry = (*step.grid, *step.block, step.shared)
-        return self.loaded[step.kernel], math.prod(step.grid), (geometry, *step.arguments)
+        entry, geometry = self.loaded[step.kernel], (*step.grid, *step.block, step.shared)
+        check_arguments(step.kernel.expression, self._signatures[entry], step.arguments, one_each=True)
+        return entry, math.prod(step.grid), (geometry, *step.arguments)

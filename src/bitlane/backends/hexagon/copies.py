@@ -120,8 +120,9 @@ def _plan_short_rows(stage: Stage, device: Device) -> list[Step]:
         input_bytes += round_up((chunk_rows - 1) * span.pitch + span.width, VECTOR_BYTES)
 
     fetches: list[Argument] = [(s.first, *s.first.strides, s.width, s.start, s.pitch) for s in spans]
-    fetches += [(0,) * 6] * (SHORT_ROW - len(spans))
+    fetches += [(None, 0, 0, 0, 0, 0)] * (SHORT_ROW - len(spans))
     places = [(span_of[c].start + c.offset - span_of[c].first.offset, span_of[c].pitch) for c in columns]
+    places += [(0, 0)] * (SHORT_ROW - len(columns))
     sizes = *to.shape, chunk_rows, input_bytes, len(spans)
     return [_step(Entry.SHORT_ROWS, to, to.strides[0], *sizes, *fetches, *places)]
 

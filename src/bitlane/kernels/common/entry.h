@@ -6,6 +6,7 @@
 #pragma once
 
 #include "common/numbers.h"
+#include "common/signature.h"
 
 namespace bitlane {
 
@@ -65,12 +66,39 @@ BL_INLINE void call(void (*kernel)(Parameters...), const u64* words) {
   Unpack<Parameters...>{kernel, take<Parameters>(words)...};
 }
 
+using ShowParameter = void (*)(const void* specimen, i64 bytes, bool is_list);
+
+template <class T>
+void show_parameter(ShowParameter show, const T*) {
+  show(signature::specimen<T>(), sizeof(T), false);
+}
+
+template <class T>
+void show_parameter(ShowParameter show, const List<T>*) {
+  show(signature::specimen<T>(), sizeof(T), true);
+}
+
+template <class... Parameters>
+BL_INLINE void show_signature(void (*)(Task, Parameters...), ShowParameter show) {
+  (show_parameter(show, static_cast<Parameters*>(nullptr)), ...);
+}
+
+template <class... Parameters>
+BL_INLINE void show_signature(void (*)(Parameters...), ShowParameter show) {
+  (show_parameter(show, static_cast<Parameters*>(nullptr)), ...);
+}
+
 }  // namespace bitlane
 
 #define BL_EXPORT extern "C" __attribute__((visibility("default")))
 
+// Exports a function that shows each parameter of a kernel in turn.
+#define BL_SIGNATURE(name, ...) \
+  BL_EXPORT void bl_signature_##name(bitlane::ShowParameter show) { bitlane::show_signature(__VA_ARGS__, show); }
+
 // Exports `void function(Task, ...)` under the name that plans use.
 #define BL_ENTRY(name, ...)                                                        \
+  BL_SIGNATURE(name, __VA_ARGS__)                                                  \
   BL_EXPORT void bl_##name(const bitlane::Task& task, const bitlane::u64* words) { \
     bitlane::call(__VA_ARGS__, task, words);                                       \
   }

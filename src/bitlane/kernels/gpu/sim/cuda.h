@@ -20,6 +20,7 @@
 
 // Exports one instance of a kernel to the executor, whose tasks are its blocks.
 #define BL_SIM_ENTRY(...)                                                                                         \
+  BL_SIGNATURE(kernel, __VA_ARGS__)                                                                               \
   BL_EXPORT void bl_kernel(const bitlane::Task& task, const bitlane::u64* words) {                                \
     bitlane::sim::bl_sim_run_block(task, words,                                                                   \
                                    [](const bitlane::u64* arguments) { bitlane::call(__VA_ARGS__, arguments); }); \
