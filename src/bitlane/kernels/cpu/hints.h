@@ -10,6 +10,7 @@
 namespace bitlane {
 
 // Keeps what is reached through `pointer` from being hoisted out of a loop, where it would only be spilled.
+// It also keeps a loop that only prefetches, which GCC would remove.
 template <class T>
 BL_INLINE T* pinned(T* pointer) {
   asm volatile("" : "+r"(pointer));

@@ -151,6 +151,20 @@ BL_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 BL_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 #endif
 
+// a * b + c. Left to itself, the compiler may fuse that in one copy of a loop and not in another, which changes bits.
+BL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
+#if defined(BL_AVX512)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(BL_AVX2)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
+  for (int lane = 0; lane < LANES; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
 BL_INLINE Floats abs(Floats values) { return Floats(Words(values) & 0x7FFFFFFF); }
 BL_INLINE Floats square(Floats values) { return values * values; }
 

@@ -21,7 +21,10 @@ class Codec(ctypes.Structure):
 
     _fields_ = [
         (name, ctypes.c_int64)
-        for name in ("lanes", "block_bytes", "record_bytes", "gemm_width", "slab", "streams", "encode")
+        for name in (
+            *("lanes", "block_bytes", "record_bytes", "gemm_width", "slab", "streams"),
+            *("encode", "multiply_panel", "multiply_shared_panel"),
+        )
     ]
 
     @property

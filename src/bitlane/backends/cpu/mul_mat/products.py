@@ -1,4 +1,7 @@
-"""mul_mat in its three regimes, and its indexed form. Each encodes the activation once, then multiplies."""
+"""mul_mat in its regimes, and its indexed form. Each encodes the activation once, then multiplies.
+
+Within a family, the count of tokens chooses only between kernels that give the same bits.
+"""
 
 from bitlane import ops
 from bitlane.backends.cpu.device import Call, Cpu, call
@@ -6,12 +9,15 @@ from bitlane.backends.cpu.layers.views import rows, tasks_for
 from bitlane.backends.cpu.mul_mat.codecs import RUN, Codec, amx_codec, codec_of, float_rows, weights
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
+from bitlane.ops.family import Family
 from bitlane.ops.mul_mat import Projection
 from bitlane.quants import is_quantized
 from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 
 # Up to this many tokens, streaming the weights is faster than the GEMM.
-MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = {"avx512": 20, "avx2": 12, "portable": 12}, 8
+MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = {"avx512": 20, "avx2": 10, "portable": 12}, 16
+# The most tokens for which the weights are streamed once.
+STREAM_WIDTH = 64
 # From this many on, the matrix unit makes up for decoding the weights further.
 LEAST_AMX_TOKENS = 48
 # A task of the GEMM keeps its tokens' records for one slab in L2, and their sums for a band of tiles.
@@ -25,6 +31,11 @@ LEAST_WORK_PER_TASK = 1 << 17
 def _matrix(tensor: Tensor) -> Tensor:
     """An indexed operand has a row for each slot."""
     return tensor if tensor.ndim == 2 else tensor.reshape(tensor.shape[0] * tensor.shape[1], tensor.shape[2])
+
+
+def _shares_scales(node: Projection) -> bool:
+    """Whether the GEMM may encode coarsely, which streaming never does."""
+    return node.family is not Family.DECODE
 
 
 def _slab_runs(codec: Codec, k: int) -> int:
@@ -58,7 +69,9 @@ def _encode(node: Projection, cpu: Cpu, width: int | None, multiplier: Codec | N
         products.append((weights(cpu, weight), codec.address, records, float_rows(_matrix(out)), residual))
     activation = float_rows(x), rows(gate), node.norm, tokens, k, node.norm.size if node.norm else 0, float(node.eps)
     staging = rows(Tensor.empty((tasks, round_up(k, RUN))))
-    step = call("encode", tasks, activation, staging, not width, (len(encodings), *encodings.values()))
+    step = call(
+        "encode", tasks, activation, staging, not width and _shares_scales(node), (len(encodings), *encodings.values())
+    )
     return step, (len(products), *products)
 
 
@@ -75,19 +88,37 @@ def _gemm_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
     return _need_layout(node) or need_rows(node.residual)
 
 
+def _rounds_as_streamed(node: ops.MulMat, cpu: Cpu) -> bool:
+    """Whether the kernel that takes many of this family's tokens gives the bits that streaming does."""
+    if not all(map(is_quantized, node.weights)):
+        return False
+    is_coarse = amx_codec(cpu.isa) or any(codec_of(cpu, weight).multiply_shared_panel for weight in node.weights)
+    return not (is_coarse and _shares_scales(node))
+
+
+def _stream_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
+    may_stream = node.family is not Family.PREFILL or _rounds_as_streamed(node, cpu)
+    return unless(may_stream, "a longer prompt would round otherwise") or _gemm_gate(node, cpu)
+
+
 def _vector_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
-    return unless(node.x.shape[0] == 1, "it takes one token") or _gemm_gate(node, cpu)
+    return unless(node.x.shape[0] == 1, "it takes one token") or _stream_gate(node, cpu)
 
 
 def _batch_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
+    tokens = node.x.shape[0]
     most = MOST_STREAMED_PACKED[cpu.isa] if is_quantized(node.weights[0]) else MOST_STREAMED_FLOAT
-    return unless(1 < node.x.shape[0] <= most, f"it takes 2 to {most} tokens") or _gemm_gate(node, cpu)
+    must_stream = node.family is Family.DECODE and not _rounds_as_streamed(node, cpu)
+    return unless(tokens > 1 and (must_stream or tokens <= most), f"it takes 2 to {most} tokens") or _stream_gate(
+        node, cpu
+    )
 
 
 def _stream_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
     tokens = node.x.shape[0]
-    encode, products = _encode(node, cpu, tokens)
-    return [encode, call("mul_mat_stream", _tasks(node, cpu), tokens, products)]
+    width = ceil_div(tokens, ceil_div(tokens, STREAM_WIDTH))
+    encode, products = _encode(node, cpu, width)
+    return [encode, call("mul_mat_stream", _tasks(node, cpu), tokens, width, products)]
 
 
 def _blocked_plan(node: ops.MulMat, cpu: Cpu, entry: str, multiplier: Codec | None = None) -> list[Call]:
@@ -99,7 +130,7 @@ def _blocked_plan(node: ops.MulMat, cpu: Cpu, entry: str, multiplier: Codec | No
     )
     bands = ceil_div(sum(out.shape[1] for out in node.outs), BAND_TILES * codec.lanes)
     row_parts = max(ceil_div(_tasks(node, cpu), token_parts), bands - bands % cpu.threads)
-    return [encode, call(entry, row_parts * token_parts, tokens, token_parts, products)]
+    return [encode, call(entry, row_parts * token_parts, tokens, token_parts, _shares_scales(node), products)]
 
 
 def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
@@ -109,7 +140,10 @@ def _gemm_plan(node: ops.MulMat, cpu: Cpu) -> list[Call]:
 def _amx_gate(node: ops.MulMat, cpu: Cpu) -> Refusal | None:
     return (
         unless(all(map(is_quantized, node.weights)), "it would round float weights")
-        or unless(node.x.shape[0] >= LEAST_AMX_TOKENS, f"it takes {LEAST_AMX_TOKENS} tokens or more")
+        or unless(node.family is not Family.DECODE, "it is for prompts")
+        or unless(
+            bool(node.family) or node.x.shape[0] >= LEAST_AMX_TOKENS, f"it takes {LEAST_AMX_TOKENS} tokens or more"
+        )
         or unless(amx_codec(cpu.isa) is not None, "it needs Intel's AMX")
         or _gemm_gate(node, cpu)
     )

@@ -37,7 +37,8 @@ void expand(void* panel, const Tiles& tiles, i64 first, i64 count) {
   }
 }
 
-void multiply_panel(Floats* sums, const void* panel, const u8* records, const u8* upcoming, i64 count, bool fresh) {
+void multiply_panel(const PanelPass& pass) {
+  const auto [sums, panel, records, upcoming, count, tokens, fresh] = pass;
   constexpr int STRIDE = PANEL_TILES * VECTOR_BYTES;
   Floats* later_sums = sums + REGISTER_ROWS * PANEL_TILES;
   const u8* weights = static_cast<const u8*>(panel);
@@ -81,14 +82,14 @@ struct alignas(64) RegisterShapes {
   }
 };
 
-void mul_mat_amx(Task task, i64 tokens, i64 token_parts, List<Product> products) {
+void mul_mat_amx(Task task, i64 tokens, i64 token_parts, i64 share_scales, List<Product> products) {
   static constexpr RegisterShapes SHAPES;
   // Other libraries set their shapes once for each thread, so put back what was there. If that was nothing, doing so
   // releases the unit. GCC's intrinsics would tell the compiler of only the first eight bytes.
   RegisterShapes before;
   asm volatile("sttilecfg %0" : "=m"(before));
   asm volatile("ldtilecfg %0" ::"m"(SHAPES) : "memory");
-  mul_mat_gemm(task, tokens, token_parts, products);
+  mul_mat_gemm(task, tokens, token_parts, share_scales, products);
   asm volatile("ldtilecfg %0" ::"m"(before) : "memory");
 }
 
@@ -101,8 +102,8 @@ BL_CODEC(amx, {.lanes = bitlane::LANES,
                .gemm_width = bitlane::WIDTH,
                .slab = bitlane::SUPER_BLOCK,
                .encode = bitlane::encode,
-               .expand = bitlane::expand,
-               .multiply_panel = bitlane::multiply_panel})
+               .multiply_panel = bitlane::multiply_panel,
+               .expand = bitlane::expand})
 
 // Linux lets a process use the unit only once it has asked.
 BL_EXPORT int bl_enable_amx() {

@@ -20,12 +20,12 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   if (tokens == 1) {
     // Two tiles share the token's broadcasts, unless a codebook needs the registers.
     constexpr int JOINT = Layout<F>::OCTETS ? BATCH_TILES : 2;
-    return for_each_run<F, JOINT>(
-        tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+    return for_each_run<F, JOINT, AHEAD>(
+        tiles, 0, tiles.k, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
           S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
         });
   }
-  for_each_run<F, BATCH_TILES>(tiles, 0, tiles.k, AHEAD, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+  for_each_run<F, BATCH_TILES, AHEAD>(tiles, 0, tiles.k, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
     const auto *x = pinned(all + index * tokens), *end = x + tokens;
     Floats* sum = sums + tile;
     for (; end - x >= BATCH_TOKENS; x += BATCH_TOKENS, sum += BATCH_TOKENS * STREAMS)
@@ -36,10 +36,17 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
 
 template <class F>
 void expand(void* __restrict panel, const Tiles& tiles, i64 first, i64 count) {
-  const i64 to_next_slab = count / F::WEIGHTS * Layout<F>::BYTES * LANES;
-  for_each_run<F, 1>(tiles, first, count, to_next_slab, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
+  for_each_run<F, 1, 0>(tiles, first, count, [&](int tile, i64 index, const auto* run) BL_INLINE_LAMBDA {
     static_cast<typename SchemeOf<F>::Run*>(panel)[index * PANEL_TILES + tile] = *run;
   });
+}
+
+template <class F>
+void fetch(const Tiles& tiles, i64 first, i64 count, const Task& part) {
+  constexpr int BLOCK_BYTES = Layout<F>::BYTES * LANES;
+  const i64 start = first / F::WEIGHTS * BLOCK_BYTES, lines = count / F::WEIGHTS * BLOCK_BYTES / LINE_BYTES + 1;
+  for (i64 line = part.begin(lines), end = part.end(lines); line < end; ++line)
+    for (int tile = 0; tile < PANEL_TILES; ++tile) prefetch<L2>(pinned(tiles.bytes[tile] + start + line * LINE_BYTES));
 }
 
 template <class S, int ZERO, Order ORDER>
@@ -67,9 +74,11 @@ constexpr Codec block_codec() {
       .slab = GEMM_SLAB<S>,
       .streams = BLOCK_STREAMS,
       .encode = quantize<S, ZERO, ORDER, SHARED>,
+      .multiply_panel = multiply_panel<S, false>,
+      .multiply_shared_panel = SHARED ? multiply_panel<S, SHARED> : nullptr,
       .multiply_tiles = multiply_tiles<F>,
       .expand = expand<F>,
-      .multiply_panel = multiply_panel<S, SHARED>,
+      .fetch = fetch<F>,
       .run_columns = run_columns<S, ZERO, ORDER>,
       .bit_moves = bit_moves<F>,
   };

@@ -31,6 +31,16 @@ struct Tiles {
   int rows[STREAMS];
 };
 
+// sums[token][tile] += a panel times that token; or =, if `fresh`.
+struct PanelPass {
+  Floats* sums;  // with room for a whole gemm_width
+  const void* panel;
+  const u8* records;
+  const u8* upcoming;  // 1 / BAND_PANELS as many bytes are prefetched from here as are read from `records`
+  i64 columns, tokens;
+  bool fresh;
+};
+
 struct BitMoves;
 
 // Python reads the numbers, and compares `encode` to see which types can share their records.
@@ -38,19 +48,22 @@ struct Codec {
   i64 lanes;
   i64 block_bytes;  // of one row's block once it is packed
   i64 record_bytes;
-  i64 gemm_width;  // tokens that `multiply_panel` takes
+  i64 gemm_width;  // the most tokens in a PanelPass
   i64 slab;        // of k, in a panel
   i64 streams;     // tiles that `multiply_tiles` takes
 
   // One token's records, from floats that are padded with zeros to whole runs.
-  void (*encode)(u8* records, const float* x, i64 runs, i64 width, bool for_gemm);
+  void (*encode)(u8* records, const float* x, i64 runs, i64 width, bool share_scales);
+  // The first has the bits of `multiply_tiles`, for a block format. The second is for records that share scales, and
+  // is null where `encode` never shares them.
+  void (*multiply_panel)(const PanelPass&);
+  void (*multiply_shared_panel)(const PanelPass&);
   // sums[token * STREAMS + tile] = that tile times that token. The records' width is `tokens`.
   void (*multiply_tiles)(Floats* sums, const Tiles& tiles, const u8* records, i64 tokens);
   // Makes a panel of `count` columns, from `first` on.
   void (*expand)(void* panel, const Tiles& tiles, i64 first, i64 count);
-  // sums[token][tile] += the panel times that token; or =, if `fresh`. On the way it prefetches
-  // 1 / BAND_PANELS as many bytes from `upcoming` as it reads from `records`.
-  void (*multiply_panel)(Floats* sums, const void* panel, const u8* records, const u8* upcoming, i64 count, bool fresh);
+  // Prefetches one `part` of what such an `expand` will read.
+  void (*fetch)(const Tiles& tiles, i64 first, i64 count, const Task& part);
 
   // Block formats only: the exact weights of a panel's [run][tile] number `index`, and where the bits of a block go.
   void (*run_columns)(Floats* columns, const void* panel, i64 index);

@@ -232,9 +232,9 @@ class Decoder {
 constexpr int BLOCK_STREAMS = lesser(STREAMS, 32 / LANES);
 
 // Calls visit(tile, index, runs) for the runs of JOINT tiles at a time, over `count` columns from `first` on, which are
-// whole blocks. The tiles take turns run by run, and each prefetches what lies `ahead` bytes on.
-template <class F, int JOINT, class Visit>
-BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead, Visit visit) {
+// whole blocks. The tiles take turns run by run, and each prefetches what lies AHEAD bytes on, if that is not 0.
+template <class F, int JOINT, int AHEAD, class Visit>
+BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, Visit visit) {
   constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
   const int tile_count = ceil_div(tiles.count, JOINT) * JOINT;
   // So that the tables may be loaded before the loops, and a loop of one turn is none.
@@ -249,7 +249,7 @@ BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, i64 ahead,
         typename SchemeOf<F>::Run runs[JOINT];
         BL_UNROLLED_FOR (int i = 0; i < JOINT; ++i) {
           const u8* block = tiles.bytes[tile + i] + at;
-          prefetch<L2, RUN_BYTES>(block + run * RUN_BYTES + ahead);
+          if constexpr (AHEAD) prefetch<L2, RUN_BYTES>(block + run * RUN_BYTES + AHEAD);
           runs[i] = decoders[tile + i].run({block}, tables, run);
         }
         visit(tile, index, runs);

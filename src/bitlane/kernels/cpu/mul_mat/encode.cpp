@@ -27,17 +27,17 @@ struct Encoding {
   u8* records;
   i64 width, slab_runs;
 
-  void write(i64 token, i64 groups, const float* row, i64 runs, bool for_gemm) const {
+  void write(i64 token, i64 groups, const float* row, i64 runs, bool share_scales) const {
     for (i64 first = 0; first < runs; first += slab_runs) {
       const i64 index = (first * groups + token / width * slab_runs) * width + token % width;
       codec->encode(records + index * codec->record_bytes, row + first * RUN, lesser(slab_runs, runs - first), width,
-                    for_gemm);
+                    share_scales);
     }
   }
 };
 
 // `staging` has a row of whole runs for each task. The last token is repeated to fill the last width.
-void encode(Task task, Activation activation, Rows<float> staging, i64 for_gemm, List<Encoding> encodings) {
+void encode(Task task, Activation activation, Rows<float> staging, i64 share_scales, List<Encoding> encodings) {
   const i64 tokens = activation.tokens, runs = ceil_div<i64>(activation.k, RUN);
   float* row = staging[task.index];
   for (i64 at = activation.k; at < runs * RUN; ++at) row[at] = 0;
@@ -46,7 +46,7 @@ void encode(Task task, Activation activation, Rows<float> staging, i64 for_gemm,
     for (const Encoding& encoding : encodings) {
       const i64 groups = ceil_div(tokens, encoding.width),
                 end = token + 1 < tokens ? token + 1 : groups * encoding.width;
-      for (i64 slot = token; slot < end; ++slot) encoding.write(slot, groups, row, runs, for_gemm);
+      for (i64 slot = token; slot < end; ++slot) encoding.write(slot, groups, row, runs, share_scales);
     }
   }
 }

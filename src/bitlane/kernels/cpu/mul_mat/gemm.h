@@ -5,7 +5,7 @@
 
 namespace bitlane {
 
-// The tokens are cut into `token_parts`, which divides the count of tasks.
-void mul_mat_gemm(Task task, i64 tokens, i64 token_parts, List<Product> products);
+// The tokens are cut into `token_parts`, which divides the count of tasks. `share_scales` is as for `encode`.
+void mul_mat_gemm(Task task, i64 tokens, i64 token_parts, i64 share_scales, List<Product> products);
 
 }  // namespace bitlane

@@ -16,22 +16,38 @@ constexpr int GEMM_WIDTH = [] {
 template <class S>
 constexpr int GEMM_SLAB = PANEL_BYTES / (SUPER_BLOCK / RUN * PANEL_TILES * sizeof(typename S::Run)) * SUPER_BLOCK;
 
-// With SHARED, the scale that SHARED_RUNS records have in common is applied once.
-template <class S, bool SHARED>
-void multiply_panel(Floats* sums, const void* panel, const u8* records, const u8* upcoming, i64 count, bool fresh) {
-  constexpr int WIDTH = GEMM_WIDTH<S>;
-  const auto* runs = static_cast<const typename S::Run*>(panel);
-  const auto* x = reinterpret_cast<const typename S::Record*>(records);
-  for (const auto* end = x + count / RUN * WIDTH; x < end; fresh = false) {
-    Floats partial[WIDTH * PANEL_TILES] = {};
+// With SHARED, the scale that SHARED_RUNS records have in common is applied once. Without it, each sum takes the same
+// steps as when the weights are streamed, and so has the same bits.
+template <class S, bool SHARED, int TOKENS>
+void multiply_panel_by(const PanelPass& pass) {
+  constexpr int WIDTH = GEMM_WIDTH<S>, SUMS = TOKENS * PANEL_TILES;
+  const auto* runs = static_cast<const typename S::Run*>(pass.panel);
+  const auto* x = reinterpret_cast<const typename S::Record*>(pass.records);
+  const u8* upcoming = pass.upcoming;
+  Floats* sums = pass.sums;
+  bool fresh = pass.fresh;
+  for (const auto* end = x + pass.columns / RUN * WIDTH; x < end; fresh = false) {
+    Floats partial[SUMS];
+    BL_UNROLLED_FOR (int i = 0; i < SUMS; ++i) partial[i] = SHARED || fresh ? Floats{} : sums[i];
     for (const auto* stop = SHARED ? x + SHARED_RUNS * WIDTH : end; x < stop; x += WIDTH, runs += PANEL_TILES) {
       prefetch<L2>(upcoming);
       upcoming += sizeof *x * WIDTH / BAND_PANELS;
-      S::template multiply<!SHARED, WIDTH, PANEL_TILES>(partial, PANEL_TILES, runs, x);
+      S::template multiply<!SHARED, TOKENS, PANEL_TILES>(partial, PANEL_TILES, runs, x);
     }
-    BL_UNROLLED_FOR (int i = 0; i < WIDTH * PANEL_TILES; ++i)
-      sums[i] = (fresh ? Floats{} : sums[i]) + partial[i] * (SHARED ? x[i / PANEL_TILES - WIDTH].scale : 1);
+    BL_UNROLLED_FOR (int i = 0; i < SUMS; ++i) {
+      const Floats scale = splat(x[i / PANEL_TILES - WIDTH].scale);
+      sums[i] = SHARED ? multiply_add(partial[i], scale, fresh ? Floats{} : sums[i]) : partial[i];
+    }
   }
+}
+
+// The last few tokens do not pay for a whole width.
+template <class S, bool SHARED>
+void multiply_panel(const PanelPass& pass) {
+  constexpr int WIDTH = GEMM_WIDTH<S>;
+  if (pass.tokens <= 2) return multiply_panel_by<S, SHARED, 2>(pass);
+  if (pass.tokens <= 4) return multiply_panel_by<S, SHARED, lesser(4, WIDTH)>(pass);
+  multiply_panel_by<S, SHARED, WIDTH>(pass);
 }
 
 }  // namespace bitlane

@@ -50,10 +50,10 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
 }
 
 template <class S, int ZERO, Order ORDER, bool SHARED>
-void quantize(u8* records, const float* x, i64 runs, i64 width, bool for_gemm) {
+void quantize(u8* records, const float* x, i64 runs, i64 width, bool share_scales) {
   float peak = 0;
   for (i64 run = 0; run < runs; ++run, x += RUN) {
-    if (!(SHARED && for_gemm)) {
+    if (!(SHARED && share_scales)) {
       peak = peak_of(x, RUN);
     } else if (run % SHARED_RUNS == 0) {
       peak = peak_of(x, SHARED_RUNS * RUN);

@@ -9,8 +9,8 @@
 
 namespace bitlane {
 
-// In the GEMM of a format with super-blocks, this many records share a scale, which takes a multiply out of the inner
-// loop. With twice as many, an outlier would cost its neighbours too much precision.
+// For a format with super-blocks, this many of a prompt's records share a scale, which takes a multiply out of the
+// GEMM's inner loop. With twice as many, an outlier would cost its neighbours too much precision.
 constexpr int SHARED_RUNS = 4;
 
 // GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's.
@@ -51,10 +51,11 @@ struct Scheme {
       BL_UNROLLED_FOR (int token = 0; token < TOKENS; ++token) {
         BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
           Floats &sum = sums[token * stride + tile], &value = SCALED ? values[token][tile] : sum;
-          if (SCALED && group == 0) value = -Floats{};  // adding to -0 compiles to nothing
-          value += to_floats(totals[token][tile]) * runs[tile].scale[group];
-          if constexpr (MINS) value += runs[tile].bias[group] * bit_cast<float>(x[token].sums[group]);
-          if (SCALED && group == GROUPS - 1) sum += value * x[token].scale;
+          const Floats total = to_floats(totals[token][tile]), scale = runs[tile].scale[group];
+          value = SCALED && group == 0 ? total * scale : multiply_add(total, scale, value);
+          if constexpr (MINS)
+            value = multiply_add(runs[tile].bias[group], splat(bit_cast<float>(x[token].sums[group])), value);
+          if (SCALED && group == GROUPS - 1) sum = multiply_add(value, splat(x[token].scale), sum);
         }
       }
     }

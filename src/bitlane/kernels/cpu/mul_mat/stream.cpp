@@ -4,11 +4,16 @@
 namespace bitlane {
 namespace {
 
-void mul_mat_stream(Task task, i64 tokens, List<Product> products) {
+// The records are in groups of `width` tokens, and the weights stream by once for each group.
+void mul_mat_stream(Task task, i64 tokens, i64 width, List<Product> products) {
   Floats* sums = static_cast<Floats*>(task.scratch);
   const auto tiles_of = [](const Product& product) { return product.weights.tiles(); };
   for_share(task, products, tiles_of, [&](const Product& product, i64 begin, i64 end) {
-    product.stream(0, begin, end, product.records, tokens, sums, [](i64 token) { return token; });
+    for (i64 first = 0; first < tokens; first += width) {
+      const u8* records = product.records + first * product.weights.runs() * product.codec->record_bytes;
+      // The last group ends in copies of the last token, which all write the same to its row.
+      product.stream(0, begin, end, records, width, sums, [&](i64 token) { return lesser(first + token, tokens - 1); });
+    }
   });
 }
 
