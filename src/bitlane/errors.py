@@ -12,3 +12,13 @@ class OutOfMemory(BitlaneError):
     def __str__(self) -> str:
         device, needed, free, remedy = self.args
         return f"out of memory on {device}: {needed:,} bytes are needed and {free:,} are free; {remedy}"
+
+
+class PromptTooLong(BitlaneError):
+    def __init__(self, tokens: int, context: int, is_exact: bool = True) -> None:
+        super().__init__(tokens, context, is_exact)
+        self.tokens, self.context, self.is_exact = tokens, context, is_exact
+
+    def __str__(self) -> str:
+        count = f"{'' if self.is_exact else 'at least '}{self.tokens:,}"
+        return f"the prompt has {count} tokens, the context {self.context:,}; cut it, or raise -c (context=)"

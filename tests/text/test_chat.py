@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 
 from bitlane.errors import BitlaneError
@@ -19,8 +20,9 @@ def user(content):
 
 def test_gives_the_ids_of_the_whole_prompt(tokenizer):
     # The template's line break merges with the one that starts the message.
-    messages = [*user("\nHi the é"), {"role": "assistant", "content": "<think>Hm</think>Yes"}]
-    prompt = "<|im_start|>user\n\nHi the é<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n<|im_start|>assistant"
+    messages = [*user("\nHi the é"), {"role": "assistant", "content": "<think>Hm</think>Yes"}, *user("So")]
+    prompt = "<|im_start|>user\n\nHi the é<|im_end|>\n<|im_start|>assistant\nYes<|im_end|>\n"
+    prompt += "<|im_start|>user\nSo<|im_end|>\n<|im_start|>assistant"
     assert ChatTemplate(CHATML, tokenizer).encode(messages) == tokenizer.encode(prompt)
 
 
@@ -95,6 +97,8 @@ def test_templates_that_fail(tokenizer, source, cause):
         ([{"role": "usr", "content": "Hi"}], None, "role 'usr'"),
         ([{"role": "user"}], None, "not text"),
         (user([{"type": "image"}]), None, "not text"),
+        ([{"role": np.array(["user", "user"]), "content": "Hi"}], None, "has the role"),
+        ([{"role": "assistant", "tool_calls": "f()"}], None, "list of dicts"),
         (user("\ud800"), None, "not valid Unicode"),
         (user("Hi"), "no", "thinking is 'no'"),
     ],

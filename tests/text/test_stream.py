@@ -32,3 +32,25 @@ def test_the_first_stop_inside_a_token_wins(tokenizer):
 def test_bad_stop_strings(tokenizer, stop):
     with pytest.raises(BitlaneError, match="stop is"):
         TextStream(tokenizer, stop)
+
+
+@pytest.mark.parametrize(
+    ("reply", "stop", "shown", "stopped"),
+    [
+        ("a<|im_start|>b", "<|im_start|>", "a", True),
+        ("a<|im_start|>user", "<|im_start|>us", "a", True),
+        ("a\n<s>b", "\n<s>", "a", True),
+        ("a<|im_start|>ub<|im_start|>", "<|im_start|>us", "aub", False),
+        ("a<|im_start|>b", "start", "ab", False),
+        ("a<s>b", "ab", "", True),
+        ("a<think>b", "<think>b", "a", True),
+    ],
+)
+def test_stop_strings_with_control_tokens(tokenizer, reply, stop, shown, stopped):
+    stream = TextStream(tokenizer, ["never", stop])
+    assert "".join([*map(stream.push, tokenizer.encode(reply)), stream.flush()]) == shown
+    assert stream.stopped_by == (stop if stopped else None)
+
+
+def test_a_control_token_that_is_spelled_out_stops_too(tokenizer):
+    assert "".join(map(TextStream(tokenizer, "<s>").push, b"a<s>b")) == "a"

@@ -4,8 +4,9 @@ from pathlib import Path
 import pytest
 from gguf import TokenType
 
-from bitlane.errors import BitlaneError
+from bitlane.errors import BitlaneError, PromptTooLong
 from bitlane.files.gguf_file import read_gguf
+from bitlane.files.pre_tokenizers import PRE_TOKENIZERS
 from bitlane.text.tokenizer import Tokenizer
 
 FRAGMENTS = [
@@ -44,7 +45,8 @@ def sentencepiece(**keys):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return Tokenizer.from_metadata({f"tokenizer.ggml.{key}": value for key, value in (metadata | keys).items()})
+    given = {key: value for key, value in (metadata | keys).items() if value is not None}
+    return Tokenizer.from_metadata({f"tokenizer.ggml.{key}": value for key, value in given.items()})
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "qwen35", "lfm2", "mamba"])
@@ -67,6 +69,14 @@ def test_any_text_comes_back(name):
         ("qwen2", ["e", "\u0301x"]),
         ("qwen35", ["e\u0301x"]),
         ("tekken", ["camel", "Case"]),
+        ("tekken-num3", ["1", "234", "567"]),
+        ("gpt-4o", ["camel", "Case's", " ", "123", "4"]),
+        ("minicpm5", ["a", " ", "123", "45", "=x"]),
+        ("default", ["It", "'", "s", " ", "123", "45", " ", "+=", " y"]),
+        ("deepseek-coder", ["if", " x", "=", "4", "2", ":", "\n", " ", " y"]),
+        ("deepseek-v3", ["a", ".b", "中文", "123", "4"]),
+        ("kimi-k2", ["a", "中文", "B's"]),
+        ("bloom", ["It's", ",", " a1"]),
     ],
 )
 def test_pre_tokenizers_cut_words(byte_level, pre, words):
@@ -161,3 +171,97 @@ def test_vocabularies_that_cannot_be_used(byte_level, keys, cause):
 def test_what_is_not_text(tokenizer, text, cause):
     with pytest.raises(BitlaneError, match=cause):
         tokenizer.encode(text)
+
+
+def test_no_pre_tokenizer_loses_text(byte_level):
+    text = "".join(random.Random(0).choices(FRAGMENTS, k=200))
+    for name in PRE_TOKENIZERS:
+        tokenizer = Tokenizer.from_metadata(byte_level(pre=name))
+        assert tokenizer.decode(tokenizer.encode(text)) == text, name
+
+
+@pytest.mark.parametrize("keys", [{}, {"add_bos_token": False}, {"add_space_prefix": False}], ids=str)
+@pytest.mark.parametrize("text", ["", "abc", " abc", "  a é\n", "a</s>b</s> c", "</s></s>a"])
+def test_sentencepiece_text_comes_back(keys, text):
+    tokenizer = sentencepiece(**keys)
+    assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+def test_the_ids_of_a_reply_keep_their_space():
+    tokenizer = sentencepiece()
+    assert tokenizer.decode(tokenizer.encode("abc", add_bos=False)) == " abc"
+
+
+@pytest.mark.parametrize("ids", ["ab", b"ab", [-1], [1.5], [[1]], None])
+def test_what_is_not_ids(tokenizer, ids):
+    with pytest.raises(BitlaneError, match="expected token ids"):
+        tokenizer.decode(ids)
+
+
+def test_sentencepiece_has_default_ids():
+    tokenizer = sentencepiece(bos_token_id=None, eos_token_id=None)
+    assert (tokenizer.encode(""), tokenizer.end_ids) == ([1], {2})
+
+
+def test_a_character_with_no_token_is_never_dropped(byte_level):
+    keys = {"token_type": [TokenType.UNKNOWN, 3, 3, 1, 1], "scores": [0.0] * 5}
+    assert sentencepiece(tokens=["<unk>", "<s>", "</s>", "▁", "a"], **keys).encode("a\na") == [1, 3, 4, 0, 4]
+    metadata = byte_level()
+    metadata["tokenizer.ggml.tokens"][4] = "other"
+    for tokenizer in (sentencepiece(tokens=["<pad>", "<s>", "</s>", "▁", "a"], **keys), Tokenizer(metadata)):
+        with pytest.raises(BitlaneError, match=r"no token for the character '\\x04'"):
+            tokenizer.encode("a\x04a")
+
+
+def test_no_merge_builds_a_control_token(byte_level):
+    metadata = byte_level(["END"], pre="llama-bpe")
+    metadata["tokenizer.ggml.token_type"][257] = TokenType.CONTROL
+    tokenizer = Tokenizer(metadata)
+    assert tokenizer.encode("END", add_bos=False) == [257]
+    assert spellings(tokenizer, "END", add_bos=False, special=False) == ["EN", "D"]
+
+
+def test_the_longest_special_token_wins(byte_level):
+    rng, metadata = random.Random(0), byte_level()
+    special = sorted({"<" + "".join(rng.choices("a|.", k=rng.randint(1, 14))) for _ in range(500)})
+    metadata["tokenizer.ggml.tokens"] += special
+    metadata["tokenizer.ggml.token_type"] += [TokenType.CONTROL] * len(special)
+    tokenizer = Tokenizer(metadata)
+    assert spellings(tokenizer, "".join(special)) == special
+    assert bytes(tokenizer.encode("".join(special), special=False)).decode() == "".join(special)
+
+
+@pytest.mark.parametrize(
+    ("added", "ends"),
+    [
+        ({"</s>": TokenType.CONTROL, "<|file_sep|>": TokenType.USER_DEFINED, "[EOT]": TokenType.NORMAL}, 3),
+        ({"</s>": TokenType.NORMAL}, 0),
+        ({"<eos>": TokenType.CONTROL, "</s>": TokenType.USER_DEFINED}, 1),
+        (dict.fromkeys(("<|return|>", "<|call|>", "<|end|>"), TokenType.CONTROL), 2),
+    ],
+)
+def test_end_tokens_by_name(byte_level, added, ends):
+    metadata = byte_level()
+    usual = Tokenizer(metadata).end_ids
+    metadata["tokenizer.ggml.tokens"] += added
+    metadata["tokenizer.ggml.token_type"] += added.values()
+    tokenizer = Tokenizer(metadata)
+    assert set(map(tokenizer.spelling, tokenizer.end_ids - usual)) == set(list(added)[:ends])
+
+
+def test_a_list_of_end_tokens(byte_level):
+    assert {5, 7} < Tokenizer(byte_level(eos_token_ids=[5, 7, -1])).end_ids
+
+
+def test_a_text_at_the_limit_is_taken_and_a_longer_one_refused(byte_level):
+    tokenizer, text = Tokenizer(byte_level([" internationalization"])), " internationalization" * 5000
+    assert len(tokenizer.encode(text, limit=5000)) == 5000
+    with pytest.raises(PromptTooLong, match="has 5,000 tokens, the context 4,999"):
+        tokenizer.encode(text, limit=4999)
+
+
+@pytest.mark.parametrize("unit", ["a b ", "a", " ", "<s>", "中"])
+def test_a_vast_text_is_refused_by_its_start(tokenizer, unit):
+    with pytest.raises(PromptTooLong, match="at least") as refusal:
+        tokenizer.encode(unit * 4_000_000, limit=512)
+    assert 512 < refusal.value.tokens < 100_000

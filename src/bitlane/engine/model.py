@@ -79,7 +79,8 @@ class Model:
         if not isinstance(presence_penalty, Real) or not math.isfinite(presence_penalty):
             raise BitlaneError(f"presence_penalty is {presence_penalty!r}; give a finite number")
         sampler, tokenizer = Sampler(temperature, top_k, top_p, min_p, seed), self._tokenizer
-        prompt = tokenizer.encode(text_or_token_ids) if isinstance(text_or_token_ids, str) else text_or_token_ids
+        prompt = text_or_token_ids
+        prompt = tokenizer.encode(prompt, limit=self._runner.context) if isinstance(prompt, str) else prompt
         tokens = self._checked(prompt) or [self._opening_token()]
         return self._generation(tokens, max_tokens, sampler, presence_penalty, TextStream(tokenizer, stop))
 
@@ -87,7 +88,7 @@ class Model:
         self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None, **options: Any
     ) -> Iterator[str]:
         """Yield the assistant's next turn. The options are those of `generate`."""
-        return self.generate(self._template.encode(messages, thinking=thinking), **options)
+        return self.generate(self._template.encode(messages, thinking=thinking, limit=self._runner.context), **options)
 
     def _generation(
         self, tokens: list[int], max_tokens: int | None, sampler: Sampler, penalty: float, stream: TextStream

@@ -1,119 +1,126 @@
 """A conversation to token ids, through the Jinja template in the model's file."""
 
-import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
-from typing import Any, NoReturn, Self
-
-from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from functools import partial
+from typing import Any, Self
 
 from bitlane.errors import BitlaneError
-from bitlane.text.tokenizer import THINKING_TAGS, Tokenizer
+from bitlane.text.client_messages import Message, checked_messages, plain_data
+from bitlane.text.fitting import Fitter
+from bitlane.text.markers import TEMPLATE_KEY, THINKING_TAGS
+from bitlane.text.sandbox import Sandbox
+from bitlane.text.tokenizer import BREAK, Tokenizer
 
-TEMPLATE_KEY = "tokenizer.chat_template"
+__all__ = ["TEMPLATE_KEY", "ChatTemplate"]
+
 THINKING_SWITCH = "enable_thinking"
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_OPENING, _CLOSING = THINKING_TAGS
+_SPELLED_BREAK = repr(BREAK).strip("'")  # by a template that prints a dict, or JSON in ASCII
+_CUT = "\udb7b"  # marks where the model is to go on. Like BREAK, it is in no valid text.
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._always_thinks = THINKING_TAGS[0] in source and THINKING_SWITCH not in source
-        try:
-            self._template = _sandbox().from_string(source)
-        except Exception as error:
-            raise _unusable(error) from error
+    def __init__(self, source: str, tokenizer: Tokenizer, source_for_tools: str | None = None) -> None:
+        self._tokenizer, self._plain_source = tokenizer, source
+        self.source = source_for_tools or source  # the one that knows tools
+        self._sandbox = sandbox = Sandbox()
+        self._fixed = fixed = {
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            "bos_token": tokenizer.spelling(tokenizer.bos_id),
+            "eos_token": tokenizer.spelling(tokenizer.eos_id),
+        }
+
+        def render_trial(source: str, messages: list[Message]) -> str:
+            return sandbox.render(source, fixed | {"messages": messages})
+
+        self._fitters = {each: Fitter(each, partial(render_trial, each)) for each in (source, self.source)}
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> Self:
-        source = metadata.get(TEMPLATE_KEY)
+        source, for_tools = metadata.get(TEMPLATE_KEY), metadata.get(f"{TEMPLATE_KEY}.tool_use")
         if not source or not isinstance(source, str):
             raise BitlaneError("the model has no chat template; give it a plain prompt, or use an instruct model")
-        return cls(source, tokenizer)
+        return cls(source, tokenizer, for_tools if isinstance(for_tools, str) else None)
 
-    def encode(self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None) -> list[int]:
-        """The prompt that asks for the assistant's next turn. `thinking=None` leaves that to the template."""
-        if isinstance(messages, str | bytes) or not isinstance(messages, Sequence) or not messages:
-            raise BitlaneError('messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}]')
+    def encode(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        thinking: bool | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        limit: int | None = None,
+    ) -> list[int]:
+        """The prompt that asks for the assistant's next turn, or for the rest of a last one that has no tool calls.
+
+        `thinking=None` leaves that to the template. `variables` are more of the template's, and `limit` is the context.
+        """
+        checked, variables = checked_messages(messages), self._checked_variables(variables, thinking, tools)
+        source = self.source if variables["tools"] else self._plain_source
+        fitted = self._fitters[source].fitted(checked)
+        escaped = [self._escape_message(message) for message in fitted]
+        if escaped[-1]["role"] == "assistant" and "tool_calls" not in escaped[-1]:
+            prompt = self._continued(source, escaped, variables)
+        else:
+            prompt = self._new_turn(source, escaped, variables)
+        if escaped != fitted or _SPELLED_BREAK in repr(variables):
+            prompt = prompt.replace(_SPELLED_BREAK, BREAK)
+        return self._tokenizer.encode_escaped(prompt, limit=limit)
+
+    def _checked_variables(self, variables: object, thinking: object, tools: object) -> dict[str, Any]:
         if thinking is not None and not isinstance(thinking, bool):
-            raise BitlaneError(f"thinking is {thinking!r}; give True, False or None")
-        escaped = [self._escape(_checked(message, index)) for index, message in enumerate(messages)]
-        return self._tokenizer.encode_escaped(self._render(escaped, thinking))
+            raise BitlaneError(f"thinking is {thinking!r:.40}; give True, False or None")
+        if tools is not None and not isinstance(tools, list | tuple):
+            raise BitlaneError(f"tools is {tools!r:.40}; give a list of tool definitions")
+        if variables is not None and not isinstance(variables, Mapping):
+            raise BitlaneError(f"the template's variables are {variables!r:.40}; give a dict")
+        given = plain_data(variables or {})
+        if taken := [name for name in given if name == "messages" or name in self._fixed]:
+            raise BitlaneError(f"the template's variable {taken[0]} is Bitlane's to set; leave it out")
+        given |= {"tools": plain_data(tools) or None} | ({} if thinking is None else {THINKING_SWITCH: thinking})
+        return self._fixed | dict(self._escape(given))
 
-    def _render(self, messages: list[Any], thinking: bool | None) -> str:
-        tokenizer = self._tokenizer
-        try:
-            prompt = self._template.render(
-                messages=messages,
-                tools=None,
-                documents=None,
-                add_generation_prompt=True,
-                bos_token=tokenizer.spelling(tokenizer.bos_id),
-                eos_token=tokenizer.spelling(tokenizer.eos_id),
-                **({} if thinking is None else {THINKING_SWITCH: thinking}),
-            )
-        except BitlaneError:
-            raise
-        except Exception as error:  # a template is a program, and can fail in any way
-            raise _unusable(error) from error
-        if thinking is False and self._always_thinks:  # hand the model a thought that is already over
-            opening, closing = THINKING_TAGS
-            return prompt.removesuffix(f"{opening}\n").removesuffix(opening) + f"{opening}\n\n{closing}\n\n"
+    def _new_turn(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
+        prompt = self._sandbox.render(source, variables | {"messages": messages})
+        always_thinks = _OPENING in source and THINKING_SWITCH not in source
+        if variables.get(THINKING_SWITCH) is False and always_thinks:  # hand the model a thought that is already over
+            return _before_thought(prompt) + f"{_OPENING}\n\n{_CLOSING}\n\n"
         return prompt
 
+    def _continued(self, source: str, messages: list[Message], variables: dict[str, Any]) -> str:
+        *earlier, last = messages
+        content: str = last["content"]
+        thought = next((last[key] for key in REASONING_KEYS if isinstance(last.get(key), str)), "")
+        if not content and thought and _OPENING in source:
+            content = f"{_OPENING}\n{thought}"
+        if content.lstrip().startswith(_OPENING):  # templates rewrite or drop a thought, so it goes in past them
+            opened = self._new_turn(source, earlier, variables | {THINKING_SWITCH: True})
+            return _before_thought(opened) + content.lstrip()
+        if content:
+            marked = {"messages": [*earlier, last | {"content": content + _CUT}], "add_generation_prompt": False}
+            prompt, is_marked, _ = self._sandbox.render(source, variables | marked).rpartition(_CUT)
+            if is_marked:
+                return prompt.replace(_CUT, "")
+        return self._new_turn(source, earlier, variables) + content
+
+    def _escape_message(self, message: Message) -> Message:
+        content = self._tokenizer.escape(message["content"], is_reply=message["role"] == "assistant")
+        return {**self._escape(message | {"content": ""}), "content": content}
+
     def _escape(self, value: Any) -> Any:
-        """Only the template may write control tokens: every string of a message stays text."""
+        """Only the template may write control tokens: every string of a message or a tool stays text."""
         if isinstance(value, str):
             return self._tokenizer.escape(value)
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
+        if isinstance(value, list):
             return [self._escape(item) for item in value]
         return value
 
 
-def _checked(message: object, index: int) -> dict[str, Any]:
-    """The message with its content as one string."""
-    if not isinstance(message, Mapping):
-        raise BitlaneError(f'messages[{index}] is a {type(message).__name__}; give a dict with "role" and "content"')
-    role, content = message.get("role"), message.get("content")
-    if role not in ROLES:
-        raise BitlaneError(f"messages[{index}] has the role {role!r}; give one of {', '.join(ROLES)}")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise BitlaneError(f'the "content" of messages[{index}] is not text; give a str, or a list of text parts')
-    return {**message, "content": "".join(part["text"] for part in parts)}
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's words for training. Here it only has to render them."""
-
-    tags = {"generation"}  # noqa: RUF012, as Extension declares it
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _sandbox() -> ImmutableSandboxedEnvironment:
-    """The dialect of transformers, for which templates are written."""
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    sandbox.globals["raise_exception"] = _refuse
-    return sandbox
-
-
-def _refuse(reason: object) -> NoReturn:
-    raise BitlaneError(f"the model's chat template refuses these messages: {str(reason)!r}; change them to suit")
-
-
-def _unusable(error: Exception) -> BitlaneError:
-    return BitlaneError(f"the model's chat template fails: {str(error)!r}; give a plain prompt, or get a newer file")
+def _before_thought(prompt: str) -> str:
+    """Without the opening of a thought, if the prompt ends in one."""
+    return prompt.removesuffix(f"{_OPENING}\n").removesuffix(_OPENING)

@@ -20,7 +20,8 @@ from bitlane.models.layouts import plain_layout
 from bitlane.models.parameters import Parameters
 from bitlane.models.qwen35 import GatedDeltaNet
 from bitlane.tensor import Array
-from bitlane.text.tokenizer import END_KEYS, END_TOKENS
+from bitlane.text.markers import Markers
+from bitlane.text.tokens import TokenList
 from bitlane.torch.loading import DeviceName, Source, fill
 from bitlane.torch.memory import check_dtype, checked_device
 
@@ -140,17 +141,14 @@ def _settings(p: Parameters, decoder: Any) -> dict[str, Any]:
 
 
 def _special_tokens(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    tokens = metadata.get("tokenizer.ggml.tokens", ())
-
-    def declared(role: str) -> int | None:
-        id = metadata.get(f"tokenizer.ggml.{role}_token_id")
-        return id if id in range(len(tokens)) else None
-
-    ends = [*map(declared, END_KEYS), *(id for id, token in enumerate(tokens) if token in END_TOKENS)]
+    if "tokenizer.ggml.tokens" not in metadata:
+        return dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    tokens = TokenList(metadata)
+    ends = sorted(Markers.read(tokens, metadata).ends, key=lambda id: (id != tokens.declared("eos"), id))
     return {
-        "bos_token_id": declared("bos"),
-        "eos_token_id": [id for id in dict.fromkeys(ends) if id is not None] or None,
-        "pad_token_id": declared("padding"),
+        "bos_token_id": tokens.declared("bos"),
+        "eos_token_id": ends or None,
+        "pad_token_id": tokens.declared("padding"),
     }
 
 
