@@ -5,14 +5,19 @@ import copy
 import numpy as np
 import pytest
 
+import bitlane as bl
+from bitlane.engine.programs import Kind
 from bitlane.errors import BitlaneError
 from bitlane.graph import Program
 from bitlane.harness.check import nmse
 from bitlane.harness.explain import explain
+from bitlane.models.parameters import Use
+from bitlane.ops import Family
 
 FLOAT_MODELS = ["llama", "qwen3", "qwen35", "qwen35moe", "lfm2", "mamba"]
 MODELS = [*FLOAT_MODELS, "qwen35-mixed"]
 FLOAT_BOUND, INT8_BOUND = 1e-4, 6e-3
+ONE_TOKEN = Kind(Family.DECODE, 1)
 
 
 def affordable(device, micro_batch):
@@ -60,13 +65,13 @@ def test_experts_may_stay_on_the_cpu(load, expected, gpu):
     tokens, logits = (whole[: affordable(gpu, 4)] for whole in expected("qwen35moe"))
     model = load("qwen35moe", gpu, n_cpu_moe=3, strict=True, micro_batch=4, context=256)
     assert nmse(model.logits(tokens), logits) < FLOAT_BOUND
-    placed = model._runner.program(1).plan.placed
+    placed = model._runner.programs[ONE_TOKEN].plan.placed
     assert [p.device is gpu for p in placed if p.node.NAME == "mul_mat_indexed"] == [False] * 6 + [True] * 2
 
 
 def test_fusion_leaves_few_nodes(load):
     def layer(name, count):
-        return [placed.node.NAME for placed in load(name)._runner.program(1).plan.placed[1 : 1 + count]]
+        return [placed.node.NAME for placed in load(name)._runner.programs[ONE_TOKEN].plan.placed[1 : 1 + count]]
 
     feed_forward = ["mul_mat", "mul_mat"]
     assert layer("qwen3", 6) == ["mul_mat", "prepare_attention", "attention", "mul_mat", *feed_forward]
@@ -74,10 +79,30 @@ def test_fusion_leaves_few_nodes(load):
     assert layer("lfm2", 5) == ["mul_mat", "conv_update", "mul_mat", *feed_forward]
 
 
+@pytest.mark.parametrize("where", ["cpu", "gpu-sim"])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("llama", 25),
+        ("qwen3", 25),
+        ("qwen35", 25),
+        ("qwen35-mixed", 25),
+        ("qwen35moe", 45),
+        ("lfm2", 22),
+        ("mamba", 25),
+    ],
+)
+def test_no_fusion_is_lost(load, name, count, where):
+    programs = load(name, where, context=256)._runner.programs
+    assert {len(programs.nodes(kind)) for kind in programs.kinds() if kind.family} == {count}
+    assert [node.NAME for node in programs.nodes(Kind(None, 1))] == ["get_rows", "mul_mat", "sample"]
+
+
 def test_a_copy_path_changes_no_bit(load, expected):
     tokens, _ = expected("qwen35")
     model = load("qwen35", fuse=False)
-    paths = {p.kernel.name for n in (1, 128) for p in model._runner.program(n).plan.placed if p.node.NAME == "concat"}
+    plans = (model._runner.programs[kind].plan for kind in (ONE_TOKEN, Kind(Family.PREFILL, 160)))
+    paths = {p.kernel.name for plan in plans for p in plan.placed if p.node.NAME == "concat"}
     assert len(paths) > 1
     np.testing.assert_array_equal(load("qwen35", fuse=False, disabled=paths).logits(tokens), model.logits(tokens))
 
@@ -91,6 +116,27 @@ def test_a_fallback_warns_once_and_strict_mode_refuses_it(load, expected, caplog
         load("mamba", disabled=["selective_scan"])
 
 
+@pytest.mark.parametrize(
+    ("where", "name", "disabled"),
+    [("cpu", "mamba", ["selective_scan"]), ("gpu-sim", "qwen3", ["attention_prompt", "attention_decode"])],
+)
+def test_a_fallback_does_not_copy_its_cache_or_state(load, expected, where, name, disabled, caplog):
+    tokens, logits = (whole[:9] for whole in expected(name))
+    model = load(name, where, disabled=disabled, context=64)
+    assert nmse(model.logits(tokens), logits) < FLOAT_BOUND and "fall back" in caplog.text
+    pools = {need.operand.buffer for need in model._runner.needs if need.use in (Use.CACHE, Use.STATE)}
+    items = model._runner.programs[ONE_TOKEN].plan.items
+    assert pools.isdisjoint(getattr(item, "source", None) for item in items)
+
+
+def test_load_leaves_no_program_to_build(data, monkeypatch):
+    model = bl.load(data / "qwen35.gguf", device="cpu", context=600)
+    monkeypatch.setattr(Program, "__init__", None)
+    for length in range(1, 600, 7):
+        model.generate([5] * length, max_tokens=2).wait()
+    assert len(model.generate_many([[5] * 9] * 20, max_tokens=9)) == 20
+
+
 def test_new_prompt_lengths_compile_nothing(load, gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("BITLANE_CACHE", str(tmp_path))
     monkeypatch.setattr(gpu, "loaded", copy.copy(gpu.loaded))
@@ -99,7 +145,7 @@ def test_new_prompt_lengths_compile_nothing(load, gpu, tmp_path, monkeypatch):
     compiled = sorted(tmp_path.glob("kernels/*"))
     assert compiled
     if gpu.name == "gpu-sim":  # linking is what compiles, and running them all would take minutes
-        monkeypatch.setattr(Program, "run", lambda program: None)
+        monkeypatch.setattr(Program, "run", lambda *_: None)
     for length in range(1, 201):
         model.logits(range(length))
     assert sorted(tmp_path.glob("kernels/*")) == compiled

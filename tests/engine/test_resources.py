@@ -5,6 +5,7 @@ import multiprocessing
 import resource
 import subprocess
 import sys
+import threading
 import tracemalloc
 import weakref
 
@@ -58,19 +59,23 @@ def test_logits_that_would_not_fit_are_refused(load, monkeypatch):
         model.logits(range(10))
 
 
-def test_a_dropped_model_is_freed_without_the_collector(load):
+@pytest.mark.parametrize("how", ["dropped", "closed"])
+def test_a_model_is_freed_without_the_collector(load, how):
     gc.disable()
     try:
         model = load("qwen35")
         next(model.generate("Hello", seed=0))
-        memory = [weakref.ref(need.operand.buffer.owner) for need in model._runner.needs if need.source is not None]
-        del model
+        memory = [weakref.ref(need.operand.buffer.owner) for need in model._runner.needs]
+        if how == "closed":
+            model.close()
+        else:
+            del model
         assert not any(owner() is not None for owner in memory)
     finally:
         gc.enable()
 
 
-def test_a_token_keeps_only_its_id(load):
+def test_a_token_keeps_little(load):
     model = load("mamba")
     model._tokenizer.end_ids = frozenset()
     "".join(model.generate("Hello", max_tokens=2))
@@ -83,14 +88,48 @@ def test_a_token_keeps_only_its_id(load):
         tracemalloc.stop()
 
 
+def test_memory_is_level_over_many_requests(endless, prompt):
+    model = endless("qwen35", context=256, parallel=4)
+
+    def serve(seeds):
+        for seed in seeds:
+            replies = [model.generate(prompt(100, 4 * seed + n), max_tokens=4, logprobs=1) for n in range(4)]
+            next(replies[0], None), replies[1].close(), replies[2].wait()
+        del replies
+        model.logits([1])
+        return tracemalloc.get_traced_memory()[0]
+
+    tracemalloc.start()
+    try:
+        model._runner.build(every_size=True)
+        before = serve(range(60))
+        assert serve(range(60, 160)) - before < 20_000  # 50 bytes a request
+    finally:
+        tracemalloc.stop()
+
+
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-def test_a_forked_child_may_use_the_model(load):
-    model, fork = load("qwen35", threads=2), multiprocessing.get_context("fork")
-    logits = model.logits(range(100))
-    child = fork.Process(target=lambda: np.testing.assert_array_equal(model.logits(range(100)), logits), daemon=True)
+def test_a_forked_child_may_use_the_model_though_it_was_busy(endless):
+    model, fork = endless("qwen35", threads=2), multiprocessing.get_context("fork")
+    logits, inherited = model.logits(range(100)), model.generate("Hello", max_tokens=None)
+    threading.Thread(target=inherited.wait, daemon=True).start()
+
+    def use():
+        np.testing.assert_array_equal(model.logits(range(100)), logits)
+        assert model.generate("Hello", max_tokens=3).finish_reason == "length"
+        with pytest.raises(bl.BitlaneError, match="fork"):
+            inherited.wait()
+
+    child = fork.Process(target=use, daemon=True)
     child.start()
     child.join(60)
+    inherited.close()
     assert child.exitcode == 0
+
+
+def test_python_may_exit_while_a_reply_is_under_way(data):
+    program = "import sys, bitlane as bl; reply = bl.load(sys.argv[1]).generate([5] * 10**6)"
+    assert subprocess.run([sys.executable, "-c", program, data / "mamba.gguf"], timeout=60).returncode == 0
 
 
 def test_python_may_exit_while_a_daemon_thread_is_in_an_op():

@@ -11,7 +11,7 @@ from bitlane.errors import BitlaneError
 from bitlane.graph import Arenas, Placer, Plan, Program
 from bitlane.graph.memory import plan_arena
 from bitlane.harness.check import nmse
-from bitlane.harness.explain import explain_plan
+from bitlane.harness.explain import explain_plans
 from bitlane.tensor import BF16, F32, Buffer, Role
 
 PROJECTIONS, TOKENS, WIDTH, RANK = 18, 8, 124, 92
@@ -45,7 +45,7 @@ def run(device, **options):
     nodes, out = projections(device)
     plan = Plan(nodes, Placer([device, open_device("cpu")], **options))
     Program(plan, Arenas()).run()
-    return explain_plan(plan, device), device.download(out)
+    return explain_plans([plan], device), device.download(out)
 
 
 def test_densify_keeps_gapped_projections_on_the_device(picky):
@@ -64,7 +64,7 @@ def test_strict_mode_names_the_node_and_the_reason(picky):
 
 
 def test_real_kernels_read_gapped_rows_as_they_are(device):
-    report = explain_plan(Plan(projections(device)[0], Placer([device])), device)
+    report = explain_plans([Plan(projections(device)[0], Placer([device]))], device)
     assert (report["densify_copies"], report["splits"]) == (0, 1)
 
 

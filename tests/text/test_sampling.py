@@ -1,17 +1,17 @@
-import itertools
 import math
 
 import numpy as np
 import pytest
 
 from bitlane.errors import BitlaneError
-from bitlane.text.sampling import Sampler
+from bitlane.ops.sample import NOT_FINITE
+from bitlane.text.sampling import Sampler, Sampling
 
 CHANCES = np.float32([0.15, 0.5, 0.05, 0.3])
 
 
 def sampler(**options):
-    return Sampler(**{"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0} | options)
+    return Sampler(Sampling(**{"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "seed": 0} | options))
 
 
 @pytest.mark.parametrize(
@@ -33,41 +33,41 @@ def sampler(**options):
     ids=str,
 )
 def test_draws_follow_the_distribution(options, weights):
-    choose = sampler(**options).choose_from_all
-    shares = np.bincount([choose(np.log(CHANCES) + 100) for _ in range(1500)], minlength=4) / 1500
+    draw = sampler(**options).draw
+    shares = np.bincount([draw(position).choose(np.log(CHANCES) + 100) for position in range(1500)], minlength=4) / 1500
     np.testing.assert_allclose(shares, np.divide(weights, sum(weights)), atol=0.04)
     np.testing.assert_array_equal(shares > 0, np.array(weights) > 0)
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "min_p"), list(itertools.product([0, 1, 40], [0.9, 1], [0, 0.05])))
-def test_both_ways_to_choose_agree(top_k, top_p, min_p):
-    few, every = (sampler(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p, seed=7) for _ in range(2))
-    for logits in np.random.default_rng(0).normal(0, 2, (50, 500)).round(1).astype(np.float32):  # with ties
-        ids = np.argsort(-logits, kind="stable")[: 64 if top_k else None].astype(np.int32)
-        chosen = few.choose(logits[ids], ids)
-        assert (type(chosen), chosen) == (int, every.choose_from_all(logits))
+def test_a_draw_depends_on_the_seed_and_the_position_alone():
+    def chances(seed, positions=range(20)):
+        draw = sampler(seed=seed).draw
+        return tuple(chance for _, chance in sorted((position, draw(position).chance) for position in positions))
+
+    assert len({chances(1), chances(np.int64(1), range(19, -1, -1)), chances(2), chances(None), chances(None)}) == 4
+    assert set(chances(1)).isdisjoint(chances(2))
 
 
-def test_only_the_same_seed_repeats():
-    def draws(seed):
-        return tuple(map(sampler(seed=seed).choose_from_all, np.zeros((20, 100), np.float32)))
+def test_which_draws_suit_a_kernel():
+    options = (
+        {"temperature": 0},
+        {"top_k": 64},
+        {"top_k": 65},
+        {},
+        {"top_k": 9, "logit_bias": dict.fromkeys(range(5000), 1)},
+    )
+    assert [sampler(**given).draw(0).suits_a_kernel for given in options] == [True, True, False, False, False]
 
-    assert len({draws(1), draws(np.int64(1)), draws(2), draws(None), draws(None)}) == 4
 
-
-def test_candidates_needed():
-    needs = [sampler(**options).candidates_needed for options in ({"temperature": 0}, {"top_k": 40}, {})]
-    assert needs == [1, 40, None]
-
-
-@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("logits", [[0, math.nan], [0, math.inf], [-math.inf, -math.inf]], ids=str)
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_logits_that_are_not_finite(value, temperature):
-    logits = np.float32([value, 0])
-    with pytest.raises(BitlaneError, match="NaN or infinite"):
-        sampler(temperature=temperature).choose(logits, np.int32([0, 1]))
-    with pytest.raises(BitlaneError, match="NaN or infinite"):
-        sampler(temperature=temperature).choose_from_all(logits)
+def test_logits_that_are_not_finite(logits, temperature):
+    assert sampler(temperature=temperature).draw(0).choose(np.float32(logits)) == NOT_FINITE
+
+
+def test_a_mask_wins_over_any_bias():
+    draw = sampler(logit_bias={0: 1e30}).draw(0)._replace(mask=np.int32([0b100]))
+    assert draw.choose(np.log(CHANCES)) == 2
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,10 @@ class Device(ABC):
         """From dense GGUF blocks, uint8 (rows, bytes) or (experts, rows, bytes), to this device's layout."""
         return Packed(self.upload(blocks).buffer, format, format.weights_shape(blocks.shape))
 
+    def packed_bytes(self, weight: Packed) -> int:
+        """What `pack` will take, with this device's padding."""
+        return weight.nbytes
+
     def unpack(self, weight: Packed) -> Array:
         """The bytes that `pack` was given."""
         return self.download(Tensor.dense(weight.buffer, weight.blocks_shape, U8))
@@ -76,12 +80,8 @@ class Device(ABC):
         """Fill a dense array, once the work that was started before is done."""
         ctypes.memmove(address_of(out), address, out.nbytes)
 
-    def duplicate(self, address: int, source_address: int, nbytes: int) -> None:
-        """Copy bytes within the device, after the work that was started before."""
-        ctypes.memmove(address, source_address, nbytes)
-
-    def clear(self, address: int, nbytes: int) -> None:
-        ctypes.memset(address, 0, nbytes)
+    def mailbox(self, address: int, count: int) -> "Mailbox":
+        return Mailbox(self, address, count)
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work on the device's own stream."""
@@ -129,6 +129,20 @@ class Device(ABC):
 
     def __str__(self) -> str:
         return self.name
+
+
+class Mailbox:
+    """Fetches `count` int32 from a device. A GPU may be given more work between `post` and `collect`."""
+
+    def __init__(self, device: Device, address: int, count: int) -> None:
+        self._device, self._address, self._words = device, address, np.empty(count, np.int32)
+
+    def post(self) -> None:
+        """Ask for the words as they are after the work that was started before."""
+        self._device.read(self._address, self._words)
+
+    def collect(self) -> list[int]:
+        return list(self._words.tolist())
 
 
 def _host_memory(nbytes: int) -> object:

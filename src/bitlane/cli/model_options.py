@@ -27,6 +27,9 @@ MicroBatch = Annotated[
 ]
 Strict = Annotated[bool, Option("--strict", help="Fail if any op would run off its device.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Run the model's plain ops.")]
+NoRepeatable = Annotated[
+    bool, Option("--no-repeatable", help="Let a seeded or greedy request resume from anything that was read before.")
+]
 Context = Annotated[
     int | None, Option("-c", "--ctx-size", min=0, help="Context length in tokens. By default it suits the memory.")
 ]
@@ -43,9 +46,10 @@ class ModelOptions:
     micro_batch: MicroBatch = None
     strict: Strict = False
     no_fuse: NoFuse = False
+    no_repeatable: NoRepeatable = False
     disable: Disable = None
 
-    def open(self, context: int | None) -> Runner:
+    def open(self, context: int | None, parallel: int | None = 1) -> Runner:
         """As in llama.cpp, -c 0, -t -1 and -ngl -1 ask for the defaults."""
         if self.model is not None and self.repository is not None:
             raise BitlaneError("both -m and -hf name a model; give one of them")
@@ -56,6 +60,8 @@ class ModelOptions:
             context=context or None,
             gpu_layers=None if self.gpu_layers == -1 else self.gpu_layers,
             n_cpu_moe=self.n_cpu_moe,
+            parallel=parallel,
+            repeatable=not self.no_repeatable,
             micro_batch=self.micro_batch,
             fuse=not self.no_fuse,
             disabled=self.disable or (),

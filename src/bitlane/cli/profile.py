@@ -10,7 +10,6 @@ from bitlane.cli.model_options import ModelOptions, with_model_options
 from bitlane.cli.options import Json
 from bitlane.cli.output import print_table
 from bitlane.harness import profile as harness
-from bitlane.harness.bench import fill
 
 
 @with_model_options
@@ -23,8 +22,7 @@ def profile(
 ) -> None:
     """Time each kernel in a real prefill and a real decode step."""
     runner = options.open(depth + prompt)
-    fill(runner, depth)
-    phases = {"prefill": harness.profile(runner, min(prompt, runner.micro_batch)), "decode": harness.profile(runner, 1)}
+    phases = harness.profile(runner, prompt, depth)
     if trace:
         trace.write_text(json.dumps(harness.trace_events(phases)))
     tables = {phase: harness.by_kernel(spans) for phase, spans in phases.items()}

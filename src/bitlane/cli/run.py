@@ -3,14 +3,14 @@
 import io
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Annotated, Any
 
 from typer import Option
 
 from bitlane.cli.model_options import Context, ModelOptions, with_model_options
 from bitlane.cli.output import printable
-from bitlane.engine import Model
+from bitlane.engine import Model, Reply
 from bitlane.errors import BitlaneError
 from bitlane.text.chat import TEMPLATE_KEY
 from bitlane.text.prompts import STDIN, read_text
@@ -29,11 +29,13 @@ def run(
     thinking: Annotated[bool | None, Option("--thinking/--no-thinking", help="For models that think.")] = None,
     predict: Annotated[int, Option("-n", "--predict", "--n-predict", min=-1, help="Most tokens; -1 is any.")] = -1,
     context: Context = None,
-    temp: Annotated[float, Option("--temp", "--temperature", help="Temperature; 0 is greedy.")] = 0.8,
-    top_k: Annotated[int, Option(help="0 turns it off.")] = 40,
-    top_p: Annotated[float, Option(help="1 turns it off.")] = 0.95,
-    min_p: Annotated[float, Option(help="0 turns it off.")] = 0.05,
+    temp: Annotated[float | None, Option("--temp", "--temperature", help="Temperature; 0 is greedy.")] = None,
+    top_k: Annotated[int | None, Option(help="0 turns it off.")] = None,
+    top_p: Annotated[float | None, Option(help="1 turns it off.")] = None,
+    min_p: Annotated[float | None, Option(help="0 turns it off.")] = None,
     presence_penalty: Annotated[float, Option(help="Taken from the logits of tokens already generated.")] = 0.0,
+    frequency_penalty: Annotated[float, Option(help="The same, for each time that they were.")] = 0.0,
+    repeat_penalty: Annotated[float | None, Option(help="Scales their logits down; 1 turns it off.")] = None,
     stop: Annotated[
         list[str] | None, Option("--stop", "-r", "--reverse-prompt", metavar="TEXT", help="Stop at this. Repeatable.")
     ] = None,
@@ -52,20 +54,23 @@ def run(
     model = Model(runner)
     raw = raw or (TEMPLATE_KEY not in runner.file.metadata and system is None)
     sampling: dict[str, Any] = {"temperature": temp, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-    sampling |= {"presence_penalty": presence_penalty, "stop": stop or (), "seed": None if seed < 0 else seed}
+    sampling |= {"presence_penalty": presence_penalty, "frequency_penalty": frequency_penalty}
+    sampling |= {"repeat_penalty": repeat_penalty, "stop": stop, "seed": None if seed < 0 else seed}
+    sampling = {name: value for name, value in sampling.items() if value is not None}  # the file may have its own
     sampling["max_tokens"] = None if predict < 0 else predict
     messages = [] if system is None else [{"role": "system", "content": system}]
 
-    def ask(text: str) -> Iterator[str]:
+    def ask(text: str, **changes: Any) -> Reply:
         if raw:
-            return model.generate(text, **sampling)
-        return model.chat([*messages, {"role": "user", "content": text}], thinking=thinking, **sampling)
+            return model.generate(text, **sampling | changes)
+        return model.chat([*messages, {"role": "user", "content": text}], thinking=thinking, **sampling | changes)
 
     def take_turn(text: str) -> None:
-        messages.extend([{"role": "user", "content": text}, {"role": "assistant", "content": _show(ask(text))}])
-        print(model._speeds.report(runner.bytes_a_token), file=sys.stderr)
+        with closing(ask(text)) as reply:
+            messages.extend([{"role": "user", "content": text}, {"role": "assistant", "content": _show(reply)}])
+        print(_speeds(reply, runner.bytes_a_token), file=sys.stderr)
 
-    ask("Hi" if prompt is None else prompt)  # only checks, so that a refusal is all that is printed
+    ask("Hi" if prompt is None else prompt, max_tokens=0)  # only checks, so that a refusal is all that is printed
     print(f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}", file=sys.stderr)
     if prompt is not None:
         take_turn(prompt)
@@ -90,6 +95,17 @@ def _chat(messages: Messages, take_turn: Callable[[str], None]) -> None:
                 print("interrupted", file=sys.stderr)
             except BitlaneError as error:
                 print(f"bitlane: {printable(str(error))}", file=sys.stderr)
+
+
+def _speeds(reply: Reply, bytes_a_token: int) -> str:
+    """Prompt tokens that were resumed from do not count, nor does the token that the prompt gave."""
+    usage, (called, first, *_), ended = reply.usage, reply._request.times, reply._request.times[-1]
+    read, written = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
+    rate = max(0, written - 1) / (ended - first or 1)
+    return (
+        f"prompt: {read} tokens, {read / (first - called):.1f} tokens/s; "
+        f"generation: {written} tokens, {rate:.1f} tokens/s, {rate * bytes_a_token / 1e9:.1f} GB/s"
+    )
 
 
 def _show(pieces: Iterator[str]) -> str:

@@ -1,20 +1,27 @@
-"""Weighing a model against memory: how long a context it gets, and which of its layers go to the GPU."""
+"""Weighing a model against memory: its context, which layers go to the GPU, and how large its pools are."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bitlane.backends import Device
+from bitlane.engine.prefix_cache import WAYPOINTS
+from bitlane.engine.scheduler import checkpoints_for
 from bitlane.engine.settings import Settings
-from bitlane.engine.snapshots import SNAPSHOTS
 from bitlane.errors import OutOfMemory
 from bitlane.models.parameters import Need, Use
-from bitlane.ops.attention import CACHE_TILE
+from bitlane.ops.batch import PAGE
+from bitlane.quants import Packed
 from bitlane.tensor import F32, ceil_div
 
 # A default context is the largest of these that leaves half of the spare memory alone.
 DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
-REPACKING = 1.05  # the most that a device's layout adds to weights
+GPU_PARALLEL, CPU_PARALLEL = 64, 16  # by default, if their states fit
+# Beyond what one sequence needs, the pools take at most this share of the spare memory; more if `parallel` is given.
+POOL_SHARE, ASKED_POOL_SHARE, STATES_OF_POOL = 1 / 4, 3 / 4, 2 / 3
+MOST_POOL_TOKENS = 2**21
+KEPT_SLOTS = 1 + WAYPOINTS + 3  # beside the sequences' own: FRESH, and one chat's waypoints and landmarks
+LOGIT_ROWS = 64  # at least
 LIVE_ACTIVATIONS = 4  # of the widest kind, at any one time
 GPU_OVERHEAD = 512 << 20  # kernels, cuBLAS, and weights decoded for it
 
@@ -23,17 +30,32 @@ log = logging.getLogger("bitlane")
 
 @dataclass(frozen=True)
 class Budget:
-    needs: Sequence[Need]  # of the model with caches of one tile
+    needs: Sequence[Need]  # of the model with one page and one slot
+    vocabulary: int
     gpu: Device | None
     host: Device
     context: int
     gpu_layers: int  # the last ones, as in llama.cpp
     cpu_expert_layers: int  # the first ones
     micro_batch: int
+    parallel: int = 1
+    pool_tokens: int = 0  # a context is the least
+    slots: int = KEPT_SLOTS + 1
 
     @property
     def layers(self) -> int:
         return self.needs[-1].layer + 1
+
+    @property
+    def pages(self) -> int:
+        return ceil_div(max(self.context, self.pool_tokens), PAGE)
+
+    @property
+    def logit_rows(self) -> int:
+        return max(LOGIT_ROWS, self.parallel)
+
+    def has(self, use: Use) -> bool:
+        return any(need.use is use for need in self.needs)
 
     def device_of(self, need: Need) -> Device:
         held_back = need.use is Use.EXPERTS and need.layer < self.cpu_expert_layers
@@ -41,15 +63,15 @@ class Budget:
 
     def bytes_on(self, device: Device) -> int:
         """An estimate, on the high side."""
-        here = [need for need in self.needs if self.device_of(need) is device]
+        here = {need.identity: need for need in self.needs if self.device_of(need) is device}.values()
         if not here:
             return 0
-        factors = {Use.CACHE: ceil_div(self.context, CACHE_TILE), Use.STATE: 1 + SNAPSHOTS}
-        # A tied head has the embedding's name, and shares its memory.
-        sizes = {need.operand.buffer.name: need.operand.nbytes * factors.get(need.use, REPACKING) for need in here}
+        counts = {Use.CACHE: self.pages, Use.STATE: self.slots}
+        held = sum(_bytes_of(need, device) * counts.get(need.use, 1) for need in here)
         widest = max(need.operand.shape[-1] for need in here)
-        activations = LIVE_ACTIVATIONS * min(self.micro_batch, self.context) * widest * F32.itemsize
-        return int(sum(sizes.values())) + activations + GPU_OVERHEAD * (not device.shares_host_memory)
+        floats = LIVE_ACTIVATIONS * min(self.micro_batch, self.context) * widest
+        floats += self.logit_rows * self.vocabulary * (device is self.device_of(self.needs[-1]))
+        return held + floats * F32.itemsize + GPU_OVERHEAD * (not device.shares_host_memory)
 
     def __str__(self) -> str:
         if not self.gpu or not self.gpu_layers:
@@ -58,11 +80,15 @@ class Budget:
         return f"{self.gpu} ({self.gpu.description}){split}"
 
 
+def _bytes_of(need: Need, device: Device) -> int:
+    return device.packed_bytes(need.operand) if isinstance(need.operand, Packed) else need.operand.nbytes
+
+
 def fit(wanted: Budget, settings: Settings) -> Budget:
     """Shorten the context, and then move layers to the CPU, as far as `settings` leave them open."""
     free = {device: device.free_memory() for device in (wanted.gpu, wanted.host) if device}
     budget = wanted
-    if settings.context is None and any(need.use is Use.CACHE for need in wanted.needs):
+    if settings.context is None and wanted.has(Use.CACHE):
         *longer, budget = (replace(wanted, context=min(context, wanted.context)) for context in DEFAULT_CONTEXTS)
         halfway = {device: (budget.bytes_on(device) + room) / 2 for device, room in free.items()}
         budget = next((b for b in longer if all(b.bytes_on(d) <= room for d, room in halfway.items())), budget)
@@ -70,12 +96,38 @@ def fit(wanted: Budget, settings: Settings) -> Budget:
         gpu = budget.gpu
         while budget.bytes_on(gpu) > free[gpu]:
             budget = replace(budget, gpu_layers=budget.gpu_layers - 1)
+    spare = {device: room - budget.bytes_on(device) for device, room in free.items()}
     for device, room in free.items():
-        if (needed := budget.bytes_on(device)) > room:
-            raise OutOfMemory(device.name, needed, room, remedy(device))
+        if spare[device] < 0:
+            raise OutOfMemory(device.name, room - spare[device], room, remedy(device))
     if budget.gpu_layers < wanted.gpu_layers:
         log.warning(f"only {budget.gpu_layers} of {budget.layers} layers fit on {budget.gpu}; the rest run on the CPU")
-    return budget
+    return _with_pools(budget, settings, spare)
+
+
+def _with_pools(budget: Budget, settings: Settings, spare: dict[Device, int]) -> Budget:
+    """From a budget for one sequence to one for many."""
+    room = {
+        device: nbytes * (ASKED_POOL_SHARE if settings.parallel else POOL_SHARE) for device, nbytes in spare.items()
+    }
+
+    def grow(use: Use, wanted: int, share: float) -> int:
+        """How many more pages or slots fit in a share of the room, which they then take."""
+        each = {
+            d: sum(n.operand.nbytes for n in budget.needs if n.use is use and budget.device_of(n) is d) for d in room
+        }
+        more = int(min([wanted, *(room[device] * share // nbytes for device, nbytes in each.items() if nbytes)]))
+        room.update({device: room[device] - more * nbytes for device, nbytes in each.items()})
+        return max(0, more)
+
+    parallel = int(settings.parallel or (GPU_PARALLEL if budget.gpu and budget.gpu_layers else CPU_PARALLEL))
+    slots = budget.slots + grow(Use.STATE, 1 + parallel + checkpoints_for(parallel) - budget.slots, STATES_OF_POOL)
+    parallel = int(settings.parallel or min(parallel, slots - KEPT_SLOTS))
+    wanted_pages = min(parallel * budget.pages, max(budget.pages, MOST_POOL_TOKENS // PAGE))
+    tokens = (budget.pages + grow(Use.CACHE, wanted_pages - budget.pages, 1)) * PAGE
+    return replace(
+        budget, parallel=parallel, pool_tokens=settings.pool_tokens or tokens, slots=settings.state_slots or slots
+    )
 
 
 def remedy(device: Device) -> str:

@@ -1,165 +1,142 @@
 """The public model: logits, generate and chat."""
 
-import logging
 import math
 import os
-import time
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from numbers import Real
-from typing import Any
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 
-from bitlane.engine.history import History
+from bitlane.engine.reply import Reply
+from bitlane.engine.request import Request
 from bitlane.engine.runner import Runner
+from bitlane.engine.sequence import ATTENDED_LEAD
 from bitlane.engine.settings import Settings, require_count
-from bitlane.engine.turns import Turns
-from bitlane.errors import BitlaneError
+from bitlane.engine.token_ids import checked_ids
+from bitlane.engine.worker import Worker
+from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import read_gguf
 from bitlane.files.hub import resolve_model
-from bitlane.ops.top_k import MAX_CANDIDATES
-from bitlane.tensor import Array
+from bitlane.progress import track
+from bitlane.tensor import F32, Array
 from bitlane.text.chat import ChatTemplate
-from bitlane.text.sampling import Sampler
+from bitlane.text.defaults import sampling_defaults
+from bitlane.text.sampling import Sampler, Sampling, require_alternatives
 from bitlane.text.stream import TextStream
 from bitlane.text.tokenizer import Tokenizer
 
-log = logging.getLogger("bitlane")
+Prompt = str | Iterable[int]
+Messages = Sequence[Mapping[str, Any]]
+GENERATED_TOKENS = 128  # by default, as plain text may never end
 
 
-@dataclass
-class Speeds:
-    """Of the latest generation. Prompt tokens that were resumed from do not count."""
+class Options(TypedDict, total=False):
+    """Those that are left out are the file's, or else those of `Sampling`."""
 
-    prompt_tokens: int = 0
-    prompt_seconds: float = 0.0
-    tokens: int = 0
-    seconds: float = 0.0
-
-    def report(self, bytes_a_token: int) -> str:
-        reading, writing = self.prompt_tokens / (self.prompt_seconds or 1), self.tokens / (self.seconds or 1)
-        return (
-            f"prompt: {self.prompt_tokens} tokens, {reading:.1f} tokens/s; "
-            f"generation: {self.tokens} tokens, {writing:.1f} tokens/s, {writing * bytes_a_token / 1e9:.1f} GB/s"
-        )
+    max_tokens: int | None
+    stop: str | Iterable[str]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    presence_penalty: float
+    frequency_penalty: float
+    repeat_penalty: float
+    logit_bias: Mapping[int, float] | None
+    seed: int | None
+    logprobs: int | None
+    prompt_logprobs: int | None
 
 
 class Model:
-    """Make one with `load`. It remembers what it last read, and a prompt that starts the same resumes from there."""
+    """Make one with `load`. Any thread may call it. Calls share its steps, and resume from what earlier ones read."""
 
     def __init__(self, runner: Runner) -> None:
-        self._runner, self._history, self._turns, self._speeds = runner, History(runner), Turns(), Speeds()
+        self._open_runner: Runner | None = runner
+        self._name = f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}"
+        self._defaults = sampling_defaults(runner.file.metadata)
+        self._start_worker()
+
+    def generate(self, text_or_token_ids: Prompt, **options: Unpack[Options]) -> Reply:
+        """The text that follows the prompt, up to an end token, a stop string, `max_tokens` or a full context."""
+        return self._start([self._tokens_of(text_or_token_ids)], {"max_tokens": GENERATED_TOKENS, **options})[0]
+
+    def chat(self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[Options]) -> Reply:
+        """The assistant's next turn."""
+        return self._start([self._tokens_of_chat(messages, thinking)], options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
+        """A finished reply for each prompt, in order."""
+        tokens = map(self._tokens_of, _each("prompts", prompts))
+        return self._finish(self._start(tokens, {"max_tokens": GENERATED_TOKENS, **options}, is_streamed=False))
+
+    def chat_many(
+        self, conversations: Iterable[Messages], *, thinking: bool | None = None, **options: Unpack[Options]
+    ) -> list[Reply]:
+        """A finished reply for each conversation, in order."""
+        tokens = map(partial(self._tokens_of_chat, thinking=thinking), _each("conversations", conversations))
+        return self._finish(self._start(tokens, options, is_streamed=False))
 
     def logits(self, token_ids: Iterable[int]) -> Array:
         """float32 (tokens, vocabulary), from a fresh state."""
-        tokens, caller = self._checked(token_ids), object()
-        try:
-            with self._turns.step(caller):
-                return self._history.logits(tokens)
-        finally:
-            self._turns.finish(caller)
+        runner, worker = self._runner, self._worker
+        tokens = self._within_context(checked_ids(token_ids, runner.decoder.vocabulary))
+        shape, host = (len(tokens), runner.decoder.vocabulary), runner.budget.host
+        if (needed := math.prod(shape) * F32.itemsize) > (free := host.free_memory()):
+            raise OutOfMemory(host.name, needed, free, "ask for the logits of fewer tokens")
+        logits = np.empty(shape, F32)
 
-    def generate(
-        self,
-        text_or_token_ids: str | Iterable[int],
-        *,
-        max_tokens: int | None = 128,
-        temperature: float = 0.8,
-        top_k: int = 40,
-        top_p: float = 0.95,
-        min_p: float = 0.05,
-        presence_penalty: float = 0.0,
-        stop: str | Iterable[str] = (),
-        seed: int | None = None,
-    ) -> Iterator[str]:
-        """Yield the text that follows the prompt, up to an end token, a stop string, `max_tokens` or a full context."""
-        require_count("max_tokens", max_tokens, 0)
-        if not isinstance(presence_penalty, Real) or not math.isfinite(presence_penalty):
-            raise BitlaneError(f"presence_penalty is {presence_penalty!r}; give a finite number")
-        sampler, tokenizer = Sampler(temperature, top_k, top_p, min_p, seed), self._tokenizer
-        prompt = text_or_token_ids
-        prompt = tokenizer.encode(prompt, limit=self._runner.context) if isinstance(prompt, str) else prompt
-        tokens = self._checked(prompt) or [self._opening_token()]
-        return self._generation(tokens, max_tokens, sampler, presence_penalty, TextStream(tokenizer, stop))
+        def keep(position: int, some: Array) -> None:
+            logits[position : position + len(some)] = some
 
-    def chat(
-        self, messages: Sequence[Mapping[str, Any]], *, thinking: bool | None = None, **options: Any
-    ) -> Iterator[str]:
-        """Yield the assistant's next turn. The options are those of `generate`."""
-        return self.generate(self._template.encode(messages, thinking=thinking, limit=self._runner.context), **options)
+        if tokens:
+            worker.submit(request := Request(tokens=tokens, limit=len(tokens), resumes=False, on_logits=keep))
+            worker.finish(request)
+            if request.outcome == "cancelled":
+                raise _closed()
+        return logits
 
-    def _generation(
-        self, tokens: list[int], max_tokens: int | None, sampler: Sampler, penalty: float, stream: TextStream
-    ) -> Iterator[str]:
-        runner, caller, prompt_length = self._runner, object(), len(tokens)
-        self._speeds = speeds = Speeds()
-        going, started = max_tokens != 0, 0.0
-        try:
-            while going:
-                with self._turns.step(caller) as continued:
-                    if not continued:
-                        self._resume(tokens, tokens[prompt_length:], penalty)
-                        started = started or time.perf_counter()
-                    token = self._choose(sampler)
-                    speeds.tokens, speeds.seconds = len(tokens) - prompt_length, time.perf_counter() - started
-                    if token in self._tokenizer.end_ids:
-                        break
-                    tokens.append(token)
-                    text = stream.push(token)
-                    going = not stream.stopped and len(tokens) - prompt_length != max_tokens and self._has_room(tokens)
-                    if going:  # a GPU works on the next token while the caller has this one
-                        if penalty:
-                            runner.penalize(token, penalty)
-                        self._history.append(token)
-                if text:
-                    yield text
-        finally:
-            self._turns.finish(caller)
-        if text := stream.flush():
-            yield text
+    def tokenize(self, text: str) -> list[int]:
+        """The ids that `generate(text)` would read."""
+        return self._tokenizer.encode(text) or [self._opening_token()]
 
-    def _resume(self, tokens: list[int], generated: list[int], penalty: float) -> None:
-        """At the first step, and after another call has had the model."""
-        self._runner.clear_penalties()
-        for token in set(generated if penalty else ()):
-            self._runner.penalize(token, penalty)
-        started, read_before = time.perf_counter(), self._history.tokens_read
-        self._history.advance_to(tokens)
-        self._runner.wait()
-        self._speeds.prompt_tokens += self._history.tokens_read - read_before
-        self._speeds.prompt_seconds += time.perf_counter() - started
+    def detokenize(self, token_ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(checked_ids(token_ids, self._runner.decoder.vocabulary))
 
-    def _choose(self, sampler: Sampler) -> int:
-        try:
-            if (sampler.candidates_needed or math.inf) <= MAX_CANDIDATES:
-                return sampler.choose(*self._runner.best())
-            return sampler.choose_from_all(self._runner.scores())
-        except BitlaneError:  # the logits are not finite
-            self._history.purge()
-            raise
+    def close(self) -> None:
+        """Cancels the replies that are under way, and frees the memory."""
+        self._open_runner = None
+        self._stop_worker()
 
-    def _has_room(self, tokens: list[int]) -> bool:
-        if len(tokens) > self._runner.context:
-            log.warning(f"stopped, as the context of {self._runner.context:,} tokens is full; raise -c (context=)")
-        return len(tokens) <= self._runner.context
+    def __enter__(self) -> Self:
+        return self
 
-    def _checked(self, token_ids: Any) -> list[int]:
-        try:
-            ids = np.array(token_ids.tolist() if hasattr(token_ids, "tolist") else list(token_ids))
-        except (TypeError, ValueError):
-            ids = np.array(None)
-        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu") or isinstance(token_ids, bytes):
-            raise BitlaneError(f"expected token ids, not {token_ids!r:.40}; give a flat list of whole numbers")
-        vocabulary, context = self._runner.decoder.vocabulary, self._runner.context
-        if (unknown := ids[(ids < 0) | (ids >= vocabulary)]).size:
-            raise BitlaneError(f"token id {unknown[0]} is out of range; give ids from 0 to {vocabulary - 1}")
-        if len(ids) > context:
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Model {self._name}>"
+
+    # ---- Requests
+
+    def _tokens_of(self, prompt: Prompt) -> list[int]:
+        runner = self._runner
+        if isinstance(prompt, str):
+            prompt = self._tokenizer.encode(prompt, limit=runner.context)
+        return self._within_context(checked_ids(prompt, runner.decoder.vocabulary)) or [self._opening_token()]
+
+    def _tokens_of_chat(self, messages: Messages, thinking: bool | None) -> list[int]:
+        return self._tokens_of(self._template.encode(messages, thinking=thinking, limit=self._runner.context))
+
+    def _within_context(self, tokens: list[int]) -> list[int]:
+        if len(tokens) > (context := self._runner.context):
             raise BitlaneError(
-                f"the prompt has {len(ids):,} tokens, the context {context:,}; cut it, or raise -c (context=)"
+                f"the prompt has {len(tokens):,} tokens, the context {context:,}; cut it, or raise -c (context=)"
             )
-        return list(ids.tolist())
+        return tokens
 
     def _opening_token(self) -> int:
         """What an empty prompt starts from. Models without a BOS learnt that a text follows an EOS."""
@@ -167,6 +144,71 @@ class Model:
             if token is not None:
                 return token
         raise BitlaneError("the prompt is empty and the model has no token to start from; give some text")
+
+    def _start(self, prompts: Iterable[list[int]], options: Options, *, is_streamed: bool = True) -> list[Reply]:
+        """Nothing starts unless all of it is good."""
+        runner, worker, given = self._runner, self._worker, dict[str, Any](options)
+        if unknown := given.keys() - Options.__annotations__.keys():
+            raise BitlaneError(f"there is no option {min(unknown)!r}; use {', '.join(Options.__annotations__)}")
+        max_tokens, stop, alternatives = (
+            given.pop("max_tokens", None),
+            given.pop("stop", ()),
+            given.pop("prompt_logprobs", None),
+        )
+        stop = list(stop) if isinstance(stop, Iterator) else stop
+        require_count("max_tokens", max_tokens, 0)
+        require_alternatives("prompt_logprobs", alternatives)
+        sampling = Sampling(**self._defaults | given)
+        if (highest := max(sampling.logit_bias or [0])) >= runner.decoder.vocabulary:
+            raise BitlaneError(f"logit_bias has the token id {highest}; give ids up to {runner.decoder.vocabulary - 1}")
+        requests = [
+            Request(
+                tokens=tokens,
+                limit=int(min(len(tokens) + (math.inf if max_tokens is None else int(max_tokens)), runner.context + 1)),
+                repeatable=runner.settings.repeatable and sampling.is_determined,
+                taken=len(tokens) - ATTENDED_LEAD if is_streamed else math.inf,
+                sampler=Sampler(sampling),
+                stream=TextStream(self._tokenizer, stop),
+                end_ids=self._tokenizer.end_ids,
+            )
+            for tokens in prompts
+        ]
+        for request in requests if alternatives is not None else ():
+            request.score_prompt(alternatives)
+        replies = [Reply(request, worker, self) for request in requests]
+        worker.submit(*requests)
+        return replies
+
+    @staticmethod
+    def _finish(replies: list[Reply]) -> list[Reply]:
+        try:
+            for reply in track(replies, "Generating"):
+                reply.wait()
+        finally:
+            for reply in replies:
+                reply.close()
+        return replies
+
+    # ---- What it holds
+
+    @property
+    def _runner(self) -> Runner:
+        if not self._open_runner:
+            raise _closed()
+        return self._open_runner
+
+    @property
+    def _worker(self) -> Worker:
+        """A forked child has the memory but not the thread, and may have caught the engine in the middle of a step."""
+        if self._latest_worker.process != os.getpid():
+            if not self._runner.device.shares_host_memory:
+                raise BitlaneError(f"{self._runner.device} cannot be used after a fork; start processes with 'spawn'")
+            self._start_worker()
+        return self._latest_worker
+
+    def _start_worker(self) -> None:
+        self._latest_worker = Worker(self._runner)
+        self._stop_worker = weakref.finalize(self, self._latest_worker.stop)
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
@@ -176,8 +218,15 @@ class Model:
     def _template(self) -> ChatTemplate:
         return ChatTemplate.from_metadata(self._runner.file.metadata, self._tokenizer)
 
-    def __repr__(self) -> str:
-        return f"<Model {self._runner.file.path.name} on {self._runner.budget}, context {self._runner.context:,}>"
+
+def _each(name: str, items: Any) -> Iterable[Any]:
+    if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
+        raise BitlaneError(f"{name} is {items!r:.40}; give a list of {name}")
+    return items
+
+
+def _closed() -> BitlaneError:
+    return BitlaneError("the model is closed; load it again")
 
 
 def load(
@@ -189,16 +238,36 @@ def load(
     context: int | None = None,
     gpu_layers: int | None = None,
     n_cpu_moe: int = 0,
+    parallel: int | None = None,
+    repeatable: bool = True,
 ) -> Model:
     """Load a GGUF file, or `owner/repo[:QUANT]` from the Hugging Face hub.
 
     `strict` refuses to run any op off its device. `gpu_layers` keeps that many layers on the GPU, by default as many
-    as fit, and `n_cpu_moe` keeps the experts of that many on the CPU. The default `context` suits the memory.
+    as fit, and `n_cpu_moe` keeps the experts of that many on the CPU. `context` bounds one sequence, and `parallel` the
+    sequences in a step; by default they suit the memory. Without `repeatable`, a request with a seed may resume from
+    anything that was read before, as others do.
     """
     settings = Settings(
-        device=device, strict=strict, threads=threads, context=context, gpu_layers=gpu_layers, n_cpu_moe=n_cpu_moe
+        device=device,
+        strict=strict,
+        threads=threads,
+        context=context,
+        gpu_layers=gpu_layers,
+        n_cpu_moe=n_cpu_moe,
+        parallel=parallel,
+        repeatable=repeatable,
     )
-    return Model(open_runner(path_or_hub_id, settings))
+    return ready_model(open_runner(path_or_hub_id, settings))
+
+
+def ready_model(runner: Runner) -> Model:
+    """With all done that would otherwise hold up a first request."""
+    runner.build(every_size=True)
+    model = Model(runner)
+    with suppress(BitlaneError):  # `logits` needs no tokenizer, and the others will say what is wrong with it
+        model.tokenize("Hello")
+    return model
 
 
 def open_runner(path_or_hub_id: str | os.PathLike[str] | None, settings: Settings) -> Runner:

@@ -1,32 +1,28 @@
-"""A model on its devices, with a program for each batch size. It knows nothing of text."""
+"""A model on its devices, which runs the scheduler's steps. It knows nothing of text."""
 
-import logging
-from collections import Counter
-from collections.abc import Sequence
-from functools import cached_property
+import struct
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from bitlane import models, ops
-from bitlane.backends import Device, open_device
-from bitlane.engine import buckets
+from bitlane import models
+from bitlane.backends import open_device
 from bitlane.engine.budget import Budget, fit, remedy
-from bitlane.engine.loading import allocate_states, load_weights
+from bitlane.engine.loading import load_weights
+from bitlane.engine.programs import Kind, Programs
+from bitlane.engine.scheduler import Limits, Step
 from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
-from bitlane.engine.snapshots import Snapshots
 from bitlane.errors import OutOfMemory
 from bitlane.files.gguf_file import GgufFile, require_model
-from bitlane.graph import Arenas, Placer, Plan, Program, fuse
+from bitlane.graph import Placer
 from bitlane.graph.select import require_kernels
 from bitlane.models.parameters import Parameters, Use
-from bitlane.ops.attention import CACHE_TILE
-from bitlane.ops.top_k import MAX_CANDIDATES
-from bitlane.tensor import F32, I32, Array, Role, Tensor, round_up
+from bitlane.ops import Family
+from bitlane.ops.sample import Draw, encode_draws
+from bitlane.tensor import I32, U8, Array, Role
 
 CPU_MICRO_BATCH, GPU_MICRO_BATCH = 512, 2048
-ALL_LOGITS_BYTES = 256 << 20  # bounds the batch when every token's logits are wanted
-
-log = logging.getLogger("bitlane")
+CPU_MICRO_BATCH_BESIDE_REPLIES = 128
 
 
 class Runner:
@@ -34,124 +30,115 @@ class Runner:
         require_model(file)
         self.file, self.settings = file, settings
         self.device = open_device(settings.device, settings.threads)
-        self.budget = fit(self._wanted(), settings)
-        self.context = int(self.budget.context)
+        self.budget = budget = fit(self._wanted(), settings)
+        self.context = int(budget.context)
         require_count("context", self.context, 1, MAX_CONTEXT)  # after the fit, which names the bytes needed
-        self.micro_batch = min(self.budget.micro_batch, self.context)
-        parameters = Parameters(file, round_up(self.context, CACHE_TILE))
+        parameters = Parameters(file, budget.pages, budget.slots)
         self.decoder, self.needs = models.build(parameters), parameters.needs
-        order = dict.fromkeys((self.device, self.budget.host, open_device("reference")))
+        order = dict.fromkeys((self.device, budget.host, open_device("reference")))
         self.placer = Placer(list(order), settings.disabled, settings.is_strict)
         require_kernels(settings.disabled, self.placer.devices)
-        self._arenas, self._warned = Arenas(), False
-        self._programs: dict[tuple[int, bool], Program] = {}
         try:
             self._allocate()
-            self.program(self.micro_batch)  # first, as its arena is the largest
-            self.program(1)
+            self.build(every_size=False)
         except OutOfMemory as error:
             name, needed, free, _ = error.args
             raise OutOfMemory(name, needed, free, remedy(self.placer.device_named(name))) from None
+        self.micro_batch = self.programs.largest(Family.PREFILL).rows
+        is_on_gpu = self.programs.last.is_gpu
+        self.limits = Limits(
+            parallel=budget.parallel,
+            prefill_rows=self.micro_batch,
+            prefill_rows_beside_replies=self.micro_batch
+            if is_on_gpu
+            else min(self.micro_batch, CPU_MICRO_BATCH_BESIDE_REPLIES),
+            pages=budget.pages,
+            slots=budget.slots * budget.has(Use.STATE),
+        )
+        # With a part on the CPU, starting a step would hold back the tokens of the last.
+        self.runs_ahead = all(budget.device_of(need).is_gpu for need in self.needs)
+        self._has_cache = budget.has(Use.CACHE)
+        self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.parallel)
 
     def _wanted(self) -> Budget:
         """A first build checks the file, and gives the sizes."""
-        settings, parameters = self.settings, Parameters(self.file, CACHE_TILE)
+        settings, parameters = self.settings, Parameters(self.file)
         decoder = models.build(parameters)
         gpu = self.device if self.device.is_gpu else None
         layers = len(decoder.layers)
         return Budget(
             needs=parameters.needs,
+            vocabulary=decoder.vocabulary,
             gpu=gpu,
             host=open_device("cpu", settings.threads) if gpu or self.device.is_coprocessor else self.device,
-            context=settings.context or min(decoder.trained_context, MAX_CONTEXT),
+            context=int(settings.context or min(decoder.trained_context, MAX_CONTEXT)),
             gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
             cpu_expert_layers=settings.n_cpu_moe,
             micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH),
         )
 
     def _allocate(self) -> None:
-        device_of = self.budget.device_of
-        load_weights(self.needs, device_of)
-        self.states = allocate_states(self.needs, device_of)
-        self.snapshots = Snapshots(self.states)
-        self._first, self._last = device_of(self.needs[0]), device_of(self.needs[-1])
-        vocabulary = self.decoder.vocabulary
-        # The position and then the tokens; the best scores and then their ids. Each pair travels in one copy.
-        self._inputs = self._first.zeros((1 + self.micro_batch,), I32, Role.PORT)
-        self._best = self._last.zeros((2, min(MAX_CANDIDATES, vocabulary)), I32, Role.PORT)
-        self._logits = self._last.zeros((1, vocabulary), F32, Role.PORT)
-        self._penalties = self._last.zeros((vocabulary,), F32, Role.PORT)
-        self.all_logits_batch = buckets.largest_within(ALL_LOGITS_BYTES // self._logits.nbytes, self.micro_batch)
+        load_weights(self.needs, self.budget.device_of)
+        self.programs = Programs(self.decoder, self.budget, self.settings, self.placer)
+        pools = [need for need in self.needs if need.source is None]
+        for need in pools:
+            need.operand.buffer.device = self.budget.device_of(need).name
+        if self.budget.gpu:
+            nodes = [node for family in Family for node in self.programs.nodes(self.programs.largest(family))]
+            self.placer.exile_states(nodes, self.budget.host)
+        for buffer in (need.operand.buffer for need in pools):
+            buffer.back_with(self.placer.device_named(buffer.device).allocate(buffer.nbytes, Role.STATE))
 
-    @cached_property
-    def _all_logits(self) -> Tensor:
-        return self._last.zeros((self.all_logits_batch, self.decoder.vocabulary), F32, Role.PORT)
+    def build(self, *, every_size: bool) -> None:
+        """At least one program of each kind, so that strict mode refuses before anything runs."""
+        if every_size:
+            self.programs.build_all()
+        for kind in (self.programs.largest(Family.PREFILL), Kind(Family.DECODE, 1), Kind(None, 1)):
+            self.programs[kind]
 
     @property
     def bytes_a_token(self) -> int:
-        """What a decode step must read and write, apart from the cache."""
-        return sum(placed.node.bytes_moved() for placed in self.program(1).plan.placed)
+        """What a decode step of one sequence must read and write, apart from the cache."""
+        plans = (self.programs[Kind(family, 1)].plan for family in (Family.DECODE, None))
+        return sum(placed.node.bytes_moved() for plan in plans for placed in plan.placed)
 
-    def plan(self, tokens: int, all_logits: bool = False) -> Plan:
-        position, ids = self._inputs[:1], self._inputs[1 : 1 + tokens]
-        with ops.trace() as nodes:
-            self.decoder(ids, position, self._all_logits[:tokens] if all_logits else self._logits)
-            if not all_logits:
-                scores = Tensor.dense(self._best.buffer, self._best.shape[1:], F32)
-                ops.top_k(self._logits[0], self._penalties, scores, self._best[1])
-        return Plan(fuse(nodes, self.placer) if self.settings.fuse else nodes, self.placer)
+    def kind_of(self, step: Step) -> Kind:
+        return self.programs.fitting(step.family, sum(span.length for span in step.spans), len(step.spans))
 
-    def program(self, tokens: int, all_logits: bool = False) -> Program:
-        if (tokens, all_logits) not in self._programs:
-            plan = self.plan(tokens, all_logits)
-            self._warn_of_fallbacks(plan)
-            for device in self.placer.devices:
-                if device.must_compile(plan.steps_on(device)):
-                    self._compile_every_size(device, all_logits)
-            self._programs[tokens, all_logits] = Program(plan, self._arenas)
-        return self._programs[tokens, all_logits]
+    def read(self, step: Step, tokens: Sequence[int] | None, should_stop: Callable[[], bool] = bool) -> None:
+        """Start on a step's rows. With no `tokens`, they are the ones that `choose` left."""
+        programs, kind = self.programs, self.kind_of(step)
+        spans = step.spans if self._has_cache else [span._replace(pages=()) for span in step.spans]
+        left = 0 if tokens else len(spans)
+        words = programs.batch(kind).encode(tokens or [0] * left, spans)[left:]
+        address = programs.batch_port.buffer.address + left * I32.itemsize
+        programs.first.write(address, np.frombuffer(struct.pack(f"{len(words)}i", *words), U8))
+        programs[kind].run(should_stop)
 
-    def _compile_every_size(self, device: Device, all_logits: bool) -> None:
-        """Once there is anything to compile, do it all side by side, so that no later prompt has to wait."""
-        sizes = buckets.every_size(self.all_logits_batch if all_logits else self.micro_batch)
-        device.compile(step for size in sizes for step in self.plan(size, all_logits).steps_on(device))
+    def choose(self, rows: Sequence[int], draws: Sequence[Draw]) -> None:
+        """Start on the tokens that follow these rows of the latest step."""
+        if rows:
+            self._run_head(rows, draws)
+        self._mailbox.post()
 
-    def _warn_of_fallbacks(self, plan: Plan) -> None:
-        if plan.fallbacks and not self._warned:
-            self._warned = True
-            counts = Counter(f"{p.node.NAME} from {p.home} to {p.device}" for p in plan.fallbacks)
-            listed = ", ".join(f"{moved} x {count}" for moved, count in counts.items())
-            log.warning(f"some ops fall back ({listed}); `bitlane explain` says why, and --strict refuses")
+    def chosen(self) -> list[int]:
+        """Waits for `choose`, and not for what was started since. The list may go on past its rows."""
+        return self._mailbox.collect()
 
-    def start(self, tokens: Sequence[int], position: int, all_logits: bool = False) -> None:
-        """Start on one batch, whose size is a bucket's. Reading a result waits for it."""
-        program = self.program(len(tokens), all_logits)
-        self._first.write(self._inputs.buffer.address, np.array([position, *tokens], np.int32))
-        program.run()
+    def logits_of_choice(self, place: int) -> Array:
+        return self.programs.last.download(self.programs.logits[place])
 
-    def wait(self) -> None:
-        self._last.synchronize()
+    def logits(self, rows: range) -> Iterator[tuple[int, Array]]:
+        """Of these rows of the latest step, some at a time, each lot after the count of those before it."""
+        for done in range(0, len(rows), self.budget.logit_rows):
+            some = rows[done : done + self.budget.logit_rows]
+            self._run_head(some, [])
+            yield done, self.programs.last.download(self.programs.logits[: len(some)])
 
-    def best(self) -> tuple[Array, Array]:
-        """The last token's highest logits, less their penalties, and their ids."""
-        best = np.empty(self._best.shape, np.int32)
-        self._last.read(self._best.buffer.address, best)
-        return best[0].view(np.float32), best[1]
-
-    def scores(self) -> Array:
-        """All the last token's logits, less their penalties."""
-        return np.asarray(self._last.download(self._logits)[0] - self._last.download(self._penalties))
-
-    def read_all_logits(self, out: Array) -> None:
-        self._last.read(self._all_logits.buffer.address, out)
-
-    def clear_caches(self) -> None:
-        for need in self.needs:
-            if need.use is Use.CACHE:
-                self.budget.device_of(need).clear(need.operand.buffer.address, need.operand.nbytes)
-
-    def clear_penalties(self) -> None:
-        self._last.clear(self._penalties.buffer.address, self._penalties.nbytes)
-
-    def penalize(self, token: int, penalty: float) -> None:
-        self._last.write(self._penalties.buffer.address + token * F32.itemsize, np.array(penalty, np.float32))
+    def _run_head(self, rows: Sequence[int], draws: Sequence[Draw]) -> None:
+        programs = self.programs
+        kind = programs.fitting(None, len(rows))
+        picks = struct.pack(f"{kind.rows}i", *rows, *[rows[0]] * (kind.rows - len(rows)))
+        words = picks + encode_draws([*draws, *[Draw()] * (kind.rows - len(draws))])
+        programs.last.write(programs.head_port.buffer.address, np.frombuffer(words, U8))
+        programs[kind].run()

@@ -7,7 +7,7 @@ from numbers import Integral
 
 from bitlane.errors import BitlaneError
 
-MAX_CONTEXT, MAX_MICRO_BATCH = 2**24, 8192
+MAX_CONTEXT, MAX_MICRO_BATCH, MAX_PARALLEL = 2**24, 8192, 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,14 +20,19 @@ class Settings:
     context: int | None = None
     gpu_layers: int | None = None
     n_cpu_moe: int = 0
+    parallel: int | None = None
+    repeatable: bool = True
     micro_batch: int | None = None
     fuse: bool = True
     disabled: Collection[str] = ()
+    pool_tokens: int | None = None  # that the cache holds for all sequences; never under one context
+    state_slots: int | None = None
 
     def __post_init__(self) -> None:
         require_count("context", self.context, 1)
         require_count("gpu_layers", self.gpu_layers, 0)
         require_count("n_cpu_moe", self.n_cpu_moe, 0)
+        require_count("parallel", self.parallel, 1, MAX_PARALLEL)
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
 
     @property
@@ -39,4 +44,6 @@ def require_count(name: str, value: object, least: int, most: int | None = None)
     """None passes."""
     if value is None or (isinstance(value, Integral) and least <= int(value) <= (most or int(value))):
         return
-    raise BitlaneError(f"{name} is {value!r}; give a whole number from {least}" + (f" to {most:,}" if most else " up"))
+    raise BitlaneError(
+        f"{name} is {value!r:.40}; give a whole number from {least}" + (f" to {most:,}" if most else " up")
+    )

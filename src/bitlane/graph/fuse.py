@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from bitlane import ops
 from bitlane.graph.place import Placer
 from bitlane.ops import Node
-from bitlane.quants import Packed
+from bitlane.quants import is_quantized
 from bitlane.tensor import Buffer, Role, Tensor
 
 NodeT = TypeVar("NodeT", bound=Node)
@@ -21,6 +21,7 @@ NodeT = TypeVar("NodeT", bound=Node)
 class Rewrite(NamedTuple):
     fused: Node  # takes the place of the node that the rule was given
     absorbed: Sequence[Node] = ()  # other nodes that must go; those that only lose their readers go by themselves
+    goes_before: bool = False  # the given node stays, after the fused one
 
 
 class _Uses:
@@ -45,12 +46,12 @@ class _Uses:
 
 
 def _conv_update(conv: ops.CausalConv, uses: _Uses) -> Rewrite | None:
-    concat = uses.producer(conv.window, ops.Concat)
-    match concat, uses.readers[conv.window.buffer]:
-        case ops.Concat(parts=(state, x), axis=1), [_, ops.Copy() as keep]:
-            if (keep.out, keep.source) == (state, conv.window[:, x.shape[1] :]):
-                fused = ops.ConvUpdate(out=conv.out, taps=conv.taps, bias=conv.bias, silu=conv.silu, state=state, x=x.T)
-                return Rewrite(fused, [keep])
+    match uses.producer(conv.window, ops.Concat):
+        case ops.Concat(parts=(histories, x), axis=1) if regroup := uses.producer(histories, ops.Copy):
+            lookup = uses.writer.get(regroup.source.buffer)
+            if isinstance(lookup, ops.GetRows) and lookup.table.buffer is conv.states.buffer:
+                shared = {field: value for field, value in vars(conv).items() if field != "window"}
+                return Rewrite(ops.ConvUpdate(**shared, x=x.T))
     return None
 
 
@@ -61,23 +62,22 @@ def _conv_gates(product: ops.Mul, uses: _Uses) -> Rewrite | None:
     return None
 
 
-def _prepare_attention(q: ops.Rope, uses: _Uses) -> Rewrite | None:
-    """The model stores its keys and values first, so the queries' rope stands after all three."""
-    match uses.readers[q.out.buffer]:
-        case [ops.Attention(keys=keys, values=values)]:
-            stores = uses.writer[keys.buffer], uses.writer[values.buffer]
-        case _:
-            return None
-    match stores:
-        case ops.StoreCache(x=rotated), ops.StoreCache(x=v) if k := uses.producer(rotated, ops.Rope):
-            fused = ops.PrepareAttention(q.out, keys, values, q.x, k.x, v, q.frequencies, q.position, q.adjacent)
-            q_norm, k_norm = uses.producer(q.x, ops.RmsNorm), uses.producer(k.x, ops.RmsNorm)
-            if q_norm and k_norm:
-                fused = replace(
-                    fused, q=q_norm.x, k=k_norm.x, q_norm=q_norm.weight, k_norm=k_norm.weight, eps=q_norm.eps
-                )
-            return Rewrite(fused, stores)
-    return None
+def _prepare_attention(attention: ops.Attention, uses: _Uses) -> Rewrite | None:
+    """A cache that several layers read is stored ahead of the first."""
+    caches = attention.keys.buffer, attention.values.buffer
+    q, (keys, values) = uses.private_producer(attention.q, ops.Rope), map(uses.writer.get, caches)
+    is_first = all(uses.readers[cache][0] is attention for cache in caches)
+    if not (q and is_first and isinstance(keys, ops.StoreCache) and isinstance(values, ops.StoreCache)):
+        return None
+    k = uses.producer(keys.x, ops.Rope)
+    if not k or (k.frequencies, k.adjacent, k.magnitude) != (q.frequencies, q.adjacent, q.magnitude):
+        return None
+    rotation = q.frequencies, q.batch, q.adjacent, q.magnitude
+    fused = ops.PrepareAttention(q.out, keys.cache, values.cache, q.x, k.x, values.x, *rotation)
+    q_norm, k_norm = uses.producer(q.x, ops.RmsNorm), uses.producer(k.x, ops.RmsNorm)
+    if q_norm and k_norm and q_norm.eps == k_norm.eps:
+        fused = replace(fused, q=q_norm.x, k=k_norm.x, q_norm=q_norm.weight, k_norm=k_norm.weight, eps=q_norm.eps)
+    return Rewrite(fused, [q, keys, values], goes_before=True)
 
 
 def _gate(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
@@ -107,7 +107,7 @@ def _shared_input(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
     def source(node: ops.Projection) -> tuple[object, ...]:
         weight = node.weights[0]
         rest = {field: value for field, value in vars(node).items() if field not in ("outs", "weights")}
-        return rest, isinstance(weight, Packed), weight.buffer.device
+        return rest, is_quantized(weight), weight.buffer.device
 
     readers = dict.fromkeys(uses.readers[projection.x.buffer])
     group = [node for node in readers if isinstance(node, ops.Projection) and source(node) == source(projection)]
@@ -121,7 +121,7 @@ def _shared_input(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
 RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.CausalConv, _conv_update),
     (ops.Mul, _conv_gates),
-    (ops.Rope, _prepare_attention),
+    (ops.Attention, _prepare_attention),
     (ops.Add, _residual),
     (ops.Projection, _gate),
     (ops.Projection, _shared_input),
@@ -135,8 +135,14 @@ def fuse(nodes: Sequence[Node], placer: Placer) -> list[Node]:
             uses = _Uses(nodes)
             rewrites = {node: new for node in matches if (new := rule(node, uses)) and placer.accepts(new.fused)}
             absorbed = {node for rewrite in rewrites.values() for node in rewrite.absorbed}
-            nodes = [rewrites[node].fused if node in rewrites else node for node in nodes if node not in absorbed]
+            nodes = [new for node in nodes if node not in absorbed for new in _rewritten(node, rewrites.get(node))]
     return _without_unread(nodes)
+
+
+def _rewritten(node: Node, rewrite: Rewrite | None) -> list[Node]:
+    if not rewrite:
+        return [node]
+    return [rewrite.fused, node] if rewrite.goes_before else [rewrite.fused]
 
 
 def _without_unread(nodes: Sequence[Node]) -> list[Node]:

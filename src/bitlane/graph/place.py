@@ -45,6 +45,7 @@ class Placer:
     devices: Sequence[Device]
     disabled: Collection[str] = ()
     strict: bool = False
+    _exiles: dict[Buffer, Device] = field(default_factory=dict)  # caches and states, with where they belong
     _weight_replicas: dict[tuple[Buffer, Device], Buffer] = field(default_factory=dict)
 
     def device_named(self, name: str) -> Device:
@@ -56,8 +57,24 @@ class Placer:
                 return device
         for _, operand in node.operands():
             if operand.buffer.role in (Role.WEIGHT, Role.STATE):
-                return self.device_named(operand.buffer.device)
+                return self._exiles.get(operand.buffer) or self.device_named(operand.buffer.device)
         return None
+
+    def exile_states(self, nodes: Sequence[Node], host: Device) -> None:
+        """Before they get memory: caches and states whose ops fall back from a GPU go to the host, or each step would
+        copy them whole. So do the others of those ops."""
+        while not self.strict:
+            stranded = [node for node in nodes if self._strands_a_state(node)]
+            for buffer in {operand.buffer for node in stranded for _, operand in node.operands()}:
+                if buffer.role is Role.STATE and buffer not in self._exiles:
+                    self._exiles[buffer], buffer.device = self.device_named(buffer.device), host.name
+            if not stranded:
+                return
+
+    def _strands_a_state(self, node: Node) -> bool:
+        states = [operand.buffer for _, operand in node.operands() if operand.buffer.role is Role.STATE]
+        gpus = [device for buffer in states if (device := self.device_named(buffer.device)).is_gpu]
+        return bool(gpus) and (len(gpus) < len(states) or not select(node, gpus[0], self.disabled).kernel)
 
     @property
     def _first_home(self) -> Device:
@@ -67,9 +84,10 @@ class Placer:
         """Whether the node can run where it belongs, with its operands as they are."""
         return select(node, self.home(node) or self._first_home, {*self.disabled, DENSIFY}).kernel is not None
 
-    def place(self, nodes: Sequence[Node]) -> list[Placed | Transfer]:
+    def place(self, nodes: Sequence[Node], first: Device | None = None) -> list[Placed | Transfer]:
+        """`first` stands for the device of the node before the first."""
         schedule = _Schedule(self)
-        previous = self._first_home
+        previous = first or self._first_home
         for index, node in enumerate(nodes):
             home = self.home(node) or previous
             schedule.add(node, home, index)
@@ -81,6 +99,10 @@ class Placer:
         earlier: list[tuple[str, str]] = []
         at_home = None
         for device in [home] if self.strict else self.devices[self.devices.index(home) :]:
+            if device.is_gpu and self._exiles and any(o.buffer in self._exiles for _, o in node.operands()):
+                reason = select(node, device, self.disabled)
+                earlier.append((device.name, "its cache or state is on the host" if reason.kernel else reason.reason))
+                continue
             selection = select(node, device, self.disabled)
             at_home = at_home or selection
             if selection.kernel:
@@ -104,6 +126,10 @@ class Placer:
             replica.name = weight.buffer.name
             self._weight_replicas[key] = replica
         return self._weight_replicas[key]
+
+
+def _is_host(device: Device) -> bool:
+    return not (device.is_gpu or device.is_coprocessor)
 
 
 class _Schedule:
@@ -150,6 +176,8 @@ class _Schedule:
         buffer = operand.buffer
         if buffer.role is Role.WEIGHT:
             return buffer if buffer.device == device.name else self.placer.weight_replica(operand, device)
+        if buffer.role is Role.STATE and _is_host(device) and _is_host(self.placer.device_named(buffer.device)):
+            return buffer
         if buffer not in self._replicas:
             first = self.placer.device_named(buffer.device) if buffer.device else device
             self._replicas[buffer], self._current[buffer] = {first: buffer}, [first]

@@ -1,6 +1,6 @@
 """Plans, and the programs that are linked from them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -14,12 +14,14 @@ from bitlane.graph.place import Placed, Placer, Transfer
 from bitlane.ops import Node
 from bitlane.tensor import Buffer, Role
 
+NODES_BETWEEN_STOPS = 4
+
 
 class Plan:
     """Placed nodes with their steps and their memory. Making one compiles nothing."""
 
-    def __init__(self, nodes: Sequence[Node], placer: Placer) -> None:
-        self.items = placer.place(nodes)
+    def __init__(self, nodes: Sequence[Node], placer: Placer, first: Device | None = None) -> None:
+        self.items = placer.place(nodes, first)
         self.placed = [item for item in self.items if isinstance(item, Placed)]
         self.steps: dict[Placed, Sequence[Step]] = {p: p.kernel.plan(p.node, p.device) for p in self.placed}
         uses: dict[Device, list[list[Buffer]]] = {device: [] for device in placer.devices}
@@ -33,11 +35,6 @@ class Plan:
         self.arena_bytes: dict[Device, int] = {}
         for device, steps in uses.items():
             self.offsets[device], self.arena_bytes[device] = plan_arena(steps)
-
-    @property
-    def splits(self) -> int:
-        """Runs of nodes on one device."""
-        return len(list(groupby(placed.device for placed in self.placed)))
 
     @property
     def fallbacks(self) -> list[Placed]:
@@ -78,14 +75,17 @@ class _Send:
 class Program:
     """A plan at fixed addresses. Each split is one call: a graph replay, or one entry into the executor."""
 
-    def __init__(self, plan: Plan, arenas: Arenas) -> None:
+    def __init__(self, plan: Plan, arenas: Arenas, *, stoppable: bool = False) -> None:
+        """The host's splits of a `stoppable` one are cut into short calls."""
         self.plan = plan  # it keeps the operands alive
         self._arenas = {device: arenas.reserve(device, size) for device, size in plan.arena_bytes.items()}
         self._stages: list[Executable] = []
         for device, items in self._runs():
             if device:
-                steps = [step for placed in items for step in plan.steps[placed]]
-                self._stages.append(device.link(steps, self._locator(device), replayed=True))
+                at_once = NODES_BETWEEN_STOPS if stoppable and not device.is_gpu else len(items)
+                for first in range(0, len(items), at_once):
+                    steps = [step for placed in items[first : first + at_once] for step in plan.steps[placed]]
+                    self._stages.append(device.link(steps, self._locator(device), replayed=True))
             else:
                 self._stages += map(self._link_transfer, items)
 
@@ -103,9 +103,11 @@ class Program:
         destination = self._locator(transfer.device)(transfer.destination).address
         return _Send(transfer.source_device, source, transfer.device, destination, transfer.source.nbytes)
 
-    def run(self) -> None:
+    def run(self, should_stop: Callable[[], bool] = bool) -> None:
         """Start the work. Reading a result waits for it."""
         for stage in self._stages:
+            if should_stop():
+                return
             stage.run((), None)
 
     def run_timed(self) -> list[tuple[Placed | Transfer, float]]:

@@ -1,64 +1,98 @@
-"""Tokens a second, measured as llama-bench does: random tokens, one warm-up, and no sampling."""
+"""Tokens a second through the engine that users run, as llama-bench measures them: random prompts, and one warm-up."""
 
+import math
 import statistics
 import time
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 
-from bitlane.engine import Runner, buckets
+from bitlane.engine import Model
+from bitlane.engine.request import Request
+from bitlane.engine.scheduler import REWRITTEN_TOKENS
+from bitlane.engine.sequence import LONGEST_LEAD
+from bitlane.errors import BitlaneError
+from bitlane.ops.batch import PAGE
+from bitlane.tensor import round_up
+
+_fresh_seeds = count(1 << 32)  # for prompts that nothing has been cached of
+
+
+@dataclass(frozen=True)
+class Test:
+    """The fields are named as in llama-bench. One of the first two is zero."""
+
+    n_prompt: int
+    n_gen: int
+    n_depth: int = 0
+    n_parallel: int = 1
+
+    @property
+    def context(self) -> int:
+        return self.n_depth + max(self.n_prompt, self.n_gen + 1, (REWRITTEN_TOKENS + 1) * bool(self.n_depth))
+
+    def __str__(self) -> str:
+        name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        return name + f" @ d{self.n_depth}" * bool(self.n_depth) + f" x {self.n_parallel}" * (self.n_parallel > 1)
 
 
 @dataclass(frozen=True)
 class Result:
-    """The fields are named as in llama-bench."""
-
-    n_prompt: int
-    n_gen: int
-    n_depth: int
-    avg_ts: float
-    stddev_ts: float
-    samples_ts: list[float]
+    samples_ts: list[float]  # over all the sequences
+    tokens: list[int]  # that the last run read for its last sequence
 
     @property
-    def test(self) -> str:
-        name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
-        return f"{name} @ d{self.n_depth}" if self.n_depth else name
+    def avg_ts(self) -> float:
+        return statistics.mean(self.samples_ts)
+
+    @property
+    def stddev_ts(self) -> float:
+        return statistics.stdev(self.samples_ts) if len(self.samples_ts) > 1 else 0.0
 
 
-def random_tokens(runner: Runner, count: int, position: int) -> list[int]:
-    return list(np.random.default_rng(position).integers(runner.decoder.vocabulary, size=count).tolist())
+def random_tokens(model: Model, length: int, seed: int | None = None) -> list[int]:
+    random = np.random.default_rng(next(_fresh_seeds) if seed is None else seed)
+    return list(random.integers(model._runner.decoder.vocabulary, size=length).tolist())
 
 
-def read_random(runner: Runner, sizes: list[int], position: int) -> float:
-    """Read batches of these sizes, fetching the best logits after each. Returns the seconds taken."""
-    tokens = random_tokens(runner, sum(sizes), position)
-    done, started = 0, time.perf_counter()
-    for size in sizes:
-        runner.start(tokens[done : done + size], position + done)
-        runner.best()
-        done += size
-    return time.perf_counter() - started
+def bench(model: Model, test: Test, repetitions: int) -> Result:
+    limits = model._runner.limits
+    if limits.pages * PAGE < test.n_parallel * round_up(test.context, PAGE) or 0 < limits.slots <= test.n_parallel:
+        raise BitlaneError(f"the sequences of {test} do not fit in memory together; lower -npl or -d")
+    pasts = [random_tokens(model, test.n_depth, seed) for seed in range(test.n_parallel)]
+    if test.n_depth:  # this leaves a state at the last page of each
+        _read(model, pasts, REWRITTEN_TOKENS + 1)
+    runs = [
+        _read(model, pasts, test.n_prompt) if test.n_prompt else _generate(model, pasts, test.n_gen)
+        for _ in range(1 + repetitions)
+    ]
+    return Result([rate for rate, _ in runs[1:]], runs[-1][1].tokens[:-1])
 
 
-def fill(runner: Runner, depth: int) -> None:
-    """From a fresh state, read `depth` tokens, and make that the state that the latest snapshot restores."""
-    runner.snapshots.forget_after(0)
-    runner.snapshots.restore_latest()
-    read_random(runner, list(buckets.cut(depth, runner.micro_batch)), 0)
-    runner.snapshots.take(depth)
+def _read(model: Model, pasts: list[list[int]], length: int) -> tuple[float, Request]:
+    """Up to the first token. What has to be read again of a past counts too."""
+    requests = [Request(tokens=past + random_tokens(model, length), limit=len(past) + length + 1) for past in pasts]
+    started = time.perf_counter()
+    model._worker.submit(*requests)
+    seconds = _finish(model, requests) - started
+    return sum(request.prompt_length - request.resumed for request in requests) / seconds, requests[-1]
 
 
-def bench(runner: Runner, n_prompt: int, n_gen: int, depth: int, repetitions: int) -> Result:
-    """One of `n_prompt` and `n_gen` is zero. The runner must have been filled to `depth`."""
-    sizes = list(buckets.cut(n_prompt, runner.micro_batch)) or [1] * n_gen
+def _generate(model: Model, pasts: list[list[int]], steps: int) -> tuple[float, Request]:
+    """With the default sampling. The sequences are paused after their prompts, so that all start together."""
+    prompts = [list(past) or random_tokens(model, 1) for past in pasts]
+    requests = [Request(tokens=p, limit=len(p) + 1 + steps, taken=len(p) - LONGEST_LEAD) for p in prompts]
+    model._worker.submit(*requests)
+    for request in requests:
+        model._worker.wait(request, request.texts.__len__)
+    started = time.perf_counter()
+    for request in requests:
+        request.taken = math.inf
+    return len(requests) * steps / (_finish(model, requests) - started), requests[-1]
 
-    def rate(sizes: list[int]) -> float:
-        runner.snapshots.restore_latest()
-        runner.wait()
-        return sum(sizes) / read_random(runner, sizes, depth)
 
-    rate(list(set(sizes)))
-    rates = [rate(sizes) for _ in range(repetitions)]
-    spread = statistics.stdev(rates) if repetitions > 1 else 0.0
-    return Result(n_prompt, n_gen, depth, statistics.mean(rates), spread, rates)
+def _finish(model: Model, requests: list[Request]) -> float:
+    for request in requests:
+        model._worker.finish(request)
+    return time.perf_counter()

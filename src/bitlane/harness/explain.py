@@ -1,32 +1,39 @@
 """Where each node runs, on which kernel, and why not on a faster one."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from bitlane.backends import Device
 from bitlane.engine import Runner
-from bitlane.engine.snapshots import SNAPSHOTS
+from bitlane.engine.programs import Kind
 from bitlane.graph import Plan
 from bitlane.models.parameters import Use
+from bitlane.ops import Family
 
 
-def explain_plan(plan: Plan, device: Device) -> dict[str, Any]:
-    """Densify copies are listed, but not counted among the nodes."""
-    nodes = [placed for placed in plan.placed if not placed.densifies]
+def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
+    """Of plans that run one after another. Densify copies are listed, but not counted among the nodes."""
+    all_placed = [placed for plan in plans for placed in plan.placed]
+    splits = len(list(groupby(placed.device for placed in all_placed)))
+    nodes = [placed for placed in all_placed if not placed.densifies]
     off = Counter(placed.node.NAME for placed in nodes if placed.device is not device)
-    copies = [placed.node.writes()[0].nbytes for placed in plan.placed if placed.densifies]
+    copies = [placed.node.writes()[0].nbytes for placed in all_placed if placed.densifies]
     by_op = f" ({', '.join(f'{op} x {count}' for op, count in off.items())})" if off else ""
-    splits = f"{plan.splits} split{'s' * (plan.splits != 1)}"
     return {
-        "summary": f"{len(nodes)} nodes, {off.total()} off {device}{by_op}, {splits}",
+        "summary": f"{len(nodes)} nodes, {off.total()} off {device}{by_op}, {splits} split{'s' * (splits != 1)}",
         "nodes": len(nodes),
         "off_device": off.total(),
-        "splits": plan.splits,
-        "fallbacks": len(plan.fallbacks),
+        "splits": splits,
+        "fallbacks": sum(len(plan.fallbacks) for plan in plans),
         "densify_copies": len(copies),
         "densify_bytes": sum(copies),
-        "arena_bytes": {owner.name: nbytes for owner, nbytes in plan.arena_bytes.items() if nbytes},
+        "arena_bytes": {
+            owner.name: nbytes
+            for owner in plans[0].arena_bytes
+            if (nbytes := max(plan.arena_bytes[owner] for plan in plans))
+        },
         "placement": [
             {
                 "node": str(placed.node),
@@ -35,7 +42,7 @@ def explain_plan(plan: Plan, device: Device) -> dict[str, Any]:
                 "densify": placed.densifies,
                 "refused": [{"by": name, "reason": reason} for name, reason in placed.refusals],
             }
-            for placed in plan.placed
+            for placed in all_placed
         ],
     }
 
@@ -43,14 +50,18 @@ def explain_plan(plan: Plan, device: Device) -> dict[str, Any]:
 def explain(runner: Runner) -> dict[str, Any]:
     """The prefill graph is that of a whole micro-batch. Each graph carries the memory that the model holds."""
     held: dict[str, Counter[str]] = {}
-    for need in {(need.operand.buffer.device, need.operand.buffer.name): need for need in runner.needs}.values():
+    for need in {(need.operand.buffer.device, need.identity): need for need in runner.needs}.values():
         kind = {Use.CACHE: "cache", Use.STATE: "state"}.get(need.use, "weights")
         held.setdefault(need.operand.buffer.device, Counter())[kind] += need.operand.buffer.nbytes
-    for device, state in runner.states.items():
-        held[device.name]["snapshots"] = SNAPSHOTS * state.nbytes
+    programs = runner.programs
     return {
-        phase: {"tokens": tokens, **explain_plan(runner.program(tokens).plan, runner.device), "memory_bytes": held}
-        for phase, tokens in (("prefill", runner.micro_batch), ("decode", 1))
+        body.family.name.lower(): {
+            "tokens": body.rows,
+            **explain_plans([programs[body].plan, programs[Kind(None, 1)].plan], runner.device),
+            "memory_bytes": held,
+        }
+        for body in (programs.largest(Family.PREFILL), Kind(Family.DECODE, 1))
+        if body.family
     }
 
 

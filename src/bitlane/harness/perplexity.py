@@ -5,8 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bitlane.engine import Runner
-from bitlane.engine.history import History
+from bitlane.engine import Model, Runner
 from bitlane.errors import BitlaneError
 from bitlane.text.tokenizer import Tokenizer
 
@@ -17,10 +16,10 @@ def running_perplexity(runner: Runner, text: str, chunks: int | None) -> Iterato
     tokens, bos = tokenizer.encode(text, special=False), tokenizer.encode("")
     if len(tokens) < length:
         raise BitlaneError(f"the text has {len(tokens)} tokens, and a chunk takes {length}; give more, or lower -c")
-    history, losses = History(runner), list[float]()
+    model, losses = Model(runner), list[float]()
     for start in range(0, len(tokens) - length + 1, length)[:chunks]:
         chunk = bos + tokens[start + len(bos) : start + length]
-        for logits, target in zip(history.logits(chunk)[length // 2 : -1], chunk[length // 2 + 1 :], strict=True):
+        for logits, target in zip(model.logits(chunk)[length // 2 : -1], chunk[length // 2 + 1 :], strict=True):
             gaps = logits - logits.max()
             losses.append(math.log(np.exp(gaps).sum(dtype=np.float64)) - float(gaps[target]))
         yield math.exp(sum(losses) / len(losses))

@@ -5,9 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from bitlane.engine import Runner
+from bitlane.engine.programs import Kind
+from bitlane.engine.scheduler import Step
 from bitlane.graph.place import Placed, Transfer
-from bitlane.harness.bench import read_random
+from bitlane.ops import Family, batch
+from bitlane.ops.batch import PAGE
+from bitlane.tensor import ceil_div
+from bitlane.text.sampling import Sampler
 
 
 @dataclass(frozen=True)
@@ -19,11 +26,23 @@ class Span:
     seconds: float
 
 
-def profile(runner: Runner, tokens: int) -> list[Span]:
-    """Of one batch after the latest snapshot. A plain run comes first, which leaves its inputs in place."""
-    read_random(runner, [tokens], runner.snapshots.restore_latest())
-    runner.snapshots.restore_latest()
-    return [_span(item, seconds) for item, seconds in runner.program(tokens).run_timed()]
+def profile(runner: Runner, tokens: int, depth: int) -> dict[str, list[Span]]:
+    """Of one step of each family, after `depth` tokens, which are rounded down to whole pages."""
+    random, depth = np.random.default_rng(0), depth // PAGE * PAGE
+
+    def run(family: Family, position: int, rows: int) -> Kind:
+        span = batch.Span(position, rows, range(ceil_div(position + rows, PAGE)), source=int(position > 0), target=1)
+        runner.read(step := Step(family, spans=[span]), random.integers(runner.decoder.vocabulary, size=rows).tolist())
+        runner.choose([rows - 1], [Sampler().draw(position + rows)])
+        return runner.kind_of(step)
+
+    def timed(family: Family, rows: int) -> list[Span]:  # a plain run comes first, which leaves its inputs in place
+        kinds = run(family, depth, rows), Kind(None, 1)
+        return [_span(item, seconds) for kind in kinds for item, seconds in runner.programs[kind].run_timed()]
+
+    for position in range(0, depth, runner.micro_batch):
+        run(Family.PREFILL, position, min(runner.micro_batch, depth - position))
+    return {"prefill": timed(Family.PREFILL, min(tokens, runner.micro_batch)), "decode": timed(Family.DECODE, 1)}
 
 
 def _span(item: Placed | Transfer, seconds: float) -> Span:

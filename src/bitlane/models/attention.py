@@ -54,19 +54,19 @@ class SelfAttention:
         self.frequencies = p.constant(f"{p.prefix}rope_frequencies", own.rope.frequencies(p))
         self.keys, self.values = p.cache("keys", key_heads, size), p.cache("values", key_heads, size)
 
-    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
-        tokens = x.shape[0]
-        q, gate = self.q(x).reshape(tokens, self.heads, -1), None
-        k, v = self.k(x).reshape(tokens, -1, self.size), self.v(x).reshape(tokens, -1, self.size)
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
+        rows = batch.rows
+        q, gate = self.q(x).reshape(rows, self.heads, -1), None
+        k, v = self.k(x).reshape(rows, -1, self.size), self.v(x).reshape(rows, -1, self.size)
         if self.gated:
             q, gate = q.split(self.size, self.size)
         if self.norms:
             q, k = self.norms[0](q), self.norms[1](k)
-        ops.store_cache(self.keys, self._rotated(k, position), position)
-        ops.store_cache(self.values, v, position)
-        q = self._rotated(q, position)
-        return self.out(ops.attention(q, self.keys, self.values, position, gate).reshape(tokens, -1))
+        ops.store_cache(self.keys, self._rotated(k, batch), batch)
+        ops.store_cache(self.values, v, batch)
+        q = self._rotated(q, batch)
+        return self.out(ops.attention(q, self.keys, self.values, batch, gate).reshape(rows, -1))
 
-    def _rotated(self, x: Tensor, position: Tensor) -> Tensor:
+    def _rotated(self, x: Tensor, batch: ops.Batch) -> Tensor:
         magnitude = self.settings.rope.magnitude
-        return ops.rope(x, self.frequencies, position, adjacent=self.adjacent_pairs, magnitude=magnitude)
+        return ops.rope(x, self.frequencies, batch, adjacent=self.adjacent_pairs, magnitude=magnitude)

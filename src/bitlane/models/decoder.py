@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import accumulate
 
 from bitlane import ops
 from bitlane.models.layers import Layer, Linear, Norm
@@ -20,12 +21,15 @@ class Decoder:
         self.layers = [layer(p.of_layer(index)) for index in range(s.depth)]
         last = replace(p, layer=s.depth - 1)
         self.norm = Norm(last, final_norm, s.width, s.eps)
-        self.head = Linear(last, "output", s.vocabulary, s.width, tied_to="token_embd")
+        self.output = Linear(last, "output", s.vocabulary, s.width, tied_to="token_embd")
 
-    def __call__(self, tokens: Tensor, position: Tensor, logits: Tensor) -> None:
-        """Fills in the logits of as many of the last tokens as `logits` has rows."""
+    def embed(self, tokens: Tensor) -> Tensor:
         x = ops.get_rows(self.embedding, tokens)
-        x = ops.mul(x, self.embedding_scale) if self.embedding_scale else x
-        for layer in self.layers:
-            x = layer(x, position)
-        self.head(self.norm(x[-logits.shape[0] :]), logits)
+        return ops.mul(x, self.embedding_scale) if self.embedding_scale else x
+
+    def run(self, x: Tensor, batch: ops.Batch) -> list[Tensor]:
+        """The residual stream before each layer, which a drafter may tap, and then after the last."""
+        return list(accumulate(self.layers, lambda x, layer: layer(x, batch), initial=x))
+
+    def head(self, x: Tensor, logits: Tensor) -> None:
+        self.output(self.norm(x), logits)

@@ -7,8 +7,8 @@ from bitlane.models.parameters import Parameters
 from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
 
-# From (tokens, width), and the position of the first token, to (tokens, width).
-Layer = Callable[[Tensor, Tensor], Tensor]
+# From (rows, width) to (rows, width).
+Layer = Callable[[Tensor, ops.Batch], Tensor]
 
 
 class Linear:
@@ -62,22 +62,23 @@ class Block:
         self.mixer_norm, self.mixer = Norm(p, "attn_norm", s.width, s.eps), mixer
         self.feed_forward_norm, self.feed_forward = Norm(p, second_norm, s.width, s.eps), feed_forward
 
-    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
-        x = ops.add(x, self.mixer(self.mixer_norm(x), position))
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
+        x = ops.add(x, self.mixer(self.mixer_norm(x), batch))
         return ops.add(x, self.feed_forward(self.feed_forward_norm(x)))
 
 
 class ShortConv:
-    """A causal convolution whose state is the last inputs of the batch before."""
+    """A causal convolution whose state is a sequence's latest inputs."""
 
     def __init__(self, p: Parameters, name: str, channels: int, width: int, *, silu: bool) -> None:
         self.taps = p.vector(f"{name}.weight", channels, width)
         self.bias = p.optional(f"{name}.bias", channels)
-        self.state = p.state("conv_state", channels, width - 1)
+        self.states = p.states("conv_state", channels, width - 1)
         self.silu = silu
 
-    def __call__(self, x: Tensor) -> Tensor:
-        window = ops.concat([self.state, x.T], axis=1)
-        out = ops.causal_conv(window, self.taps, self.bias, silu=self.silu)
-        ops.copy(window[:, x.shape[0] :], self.state)
-        return out
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
+        slots, channels, kept = self.states.shape
+        before = ops.get_rows(self.states.reshape(slots, -1), batch.sources).reshape(-1, channels, kept)
+        histories = ops.copy(before.transpose(1, 0, 2), Tensor.empty((channels, batch.spans * kept)))
+        window = ops.concat([histories, x.T], axis=1)
+        return ops.causal_conv(self.states, window, batch, self.taps, self.bias, silu=self.silu)

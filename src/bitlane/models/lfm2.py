@@ -35,10 +35,10 @@ class GatedConv:
         self.conv = ShortConv(p, "shortconv.conv", width, taps, silu=False)
         self.out = Linear(p, "shortconv.out_proj", width, width)
 
-    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
         width = x.shape[1]
         b, c, x = self.project(x).split(width, width, width)
-        return self.out(ops.mul(c, self.conv(ops.mul(b, x))))
+        return self.out(ops.mul(c, self.conv(ops.mul(b, x), batch)))
 
 
 def layer(p: Parameters, s: Settings) -> Block:

@@ -43,15 +43,15 @@ class Layer:
         self.select = Linear(p, "ssm_x", self.rank + 2 * self.state_size, inner)
         self.dt, self.dt_bias = p.matrix("ssm_dt.weight", inner, self.rank), p.vector("ssm_dt.bias", inner)
         self.a, self.d = p.vector("ssm_a", inner, self.state_size), p.vector("ssm_d", inner)
-        self.state = p.state("scan_state", inner, self.state_size)
+        self.states = p.states("scan_state", inner, self.state_size)
         self.out = Linear(p, "ssm_out", width, inner)
 
-    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
         u, gate = self.project(self.norm(x)).split(self.inner, self.inner)
-        u = self.conv(u)
+        u = self.conv(u, batch)
         low_rank_dt, b, c = self.select(u).split(self.rank, self.state_size, self.state_size)
         dt = ops.mul_mat(self.dt, low_rank_dt)
-        y = ops.selective_scan(self.state, u, dt=dt, dt_bias=self.dt_bias, a=self.a, b=b, c=c, d=self.d)
+        y = ops.selective_scan(self.states, batch, u, dt=dt, dt_bias=self.dt_bias, a=self.a, b=b, c=c, d=self.d)
         return ops.add(x, self.out(ops.silu_mul(gate, y)))
 
 

@@ -12,6 +12,7 @@ from typing import Self
 from bitlane.files.gguf_file import GgufFile, StoredTensor
 from bitlane.models.keys import Keys, find_tensor, unsupported, unusable
 from bitlane.ops import Operand
+from bitlane.ops.batch import PAGE
 from bitlane.quants import FLOAT_TYPES, FORMATS, BlockFormat, Packed, weight_type
 from bitlane.tensor import F16, F32, Array, Buffer, DType, Role, Shape, Tensor
 
@@ -20,8 +21,8 @@ class Use(Enum):
     MATRIX = auto()  # stays in the file's type
     EXPERTS = auto()  # a stack of such matrices
     VECTOR = auto()  # float32, whatever the file's type
-    CACHE = auto()  # grows with the context
-    STATE = auto()  # recurrent
+    CACHE = auto()  # in pages
+    STATE = auto()  # recurrent, in slots
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,17 @@ class Need:
     layer: int
     source: StoredTensor | Array | None = None
 
+    @property
+    def identity(self) -> int:
+        """Equal for those that may share memory. Names will not do, as two models may have the same."""
+        return id(self.operand.buffer if self.source is None else self.source)
+
 
 @dataclass(frozen=True)
 class Parameters:
     file: GgufFile
-    capacity: int  # of a cache, in tokens
+    pages: int = 1  # of a cache
+    slots: int = 1  # for recurrent states
     layer: int = 0  # whose device the tensors go to
     prefix: str = ""
     needs: list[Need] = field(default_factory=list)
@@ -89,10 +96,10 @@ class Parameters:
         return self._tensor(name, values.shape, F32, Use.VECTOR, values)
 
     def cache(self, name: str, heads: int, size: int) -> Tensor:
-        return self._tensor(self.prefix + name, (heads, self.capacity, size), F16, Use.CACHE)
+        return self._tensor(self.prefix + name, (self.pages, heads, PAGE, size), F16, Use.CACHE)
 
-    def state(self, name: str, *shape: int) -> Tensor:
-        return self._tensor(self.prefix + name, shape, F32, Use.STATE)
+    def states(self, name: str, *shape: int) -> Tensor:
+        return self._tensor(self.prefix + name, (self.slots, *shape), F32, Use.STATE)
 
     def _tensor(self, name: str, shape: Shape, dtype: DType, use: Use, source: Array | None = None) -> Tensor:
         tensor = Tensor.empty(shape, dtype)

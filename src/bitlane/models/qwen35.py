@@ -66,16 +66,18 @@ class GatedDeltaNet:
         self.beta = Linear(p, "ssm_beta", heads, s.width)
         self.conv = ShortConv(p, "ssm_conv1d", sum(self.widths), own.taps, silu=True)
         self.rate, self.alpha_bias = p.vector("ssm_a", heads), p.vector("ssm_dt.bias", heads)
-        self.state = p.state("delta_state", heads, size, size)
+        self.states = p.states("delta_state", heads, size, size)
         self.norm = Norm(p, "ssm_norm", size, s.eps)
         self.out = Linear(p, "ssm_out", s.width, heads * size)
 
-    def __call__(self, x: Tensor, position: Tensor) -> Tensor:
-        tokens = x.shape[0]
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
+        rows = batch.rows
         qkv, gate, alpha, beta = self.qkv(x), self.gate(x), self.alpha(x), self.beta(x)
-        q, k, v = (part.reshape(tokens, -1, self.size) for part in self.conv(qkv).split(*self.widths))
-        y = ops.delta_rule(self.state, q, k, v, alpha=alpha, beta=beta, rate=self.rate, alpha_bias=self.alpha_bias)
-        return self.out(ops.silu_mul(gate, self.norm(y).reshape(tokens, -1)))
+        q, k, v = (part.reshape(rows, -1, self.size) for part in self.conv(qkv, batch).split(*self.widths))
+        y = ops.delta_rule(
+            self.states, batch, q, k, v, alpha=alpha, beta=beta, rate=self.rate, alpha_bias=self.alpha_bias
+        )
+        return self.out(ops.silu_mul(gate, self.norm(y).reshape(rows, -1)))
 
 
 def block(p: Parameters, s: DecoderSettings, own: MixerSettings, feed_forward: Callable[[Tensor], Tensor]) -> Block:

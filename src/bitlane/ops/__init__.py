@@ -1,6 +1,7 @@
 """The ops: one file each, with its shape rule and its definition. Tensors are float32 unless a field says not."""
 
 from bitlane.ops.attention import Attention, attention
+from bitlane.ops.batch import Batch
 from bitlane.ops.causal_conv import CausalConv, causal_conv
 from bitlane.ops.concat import Concat, concat
 from bitlane.ops.conv_update import ConvUpdate
@@ -17,13 +18,14 @@ from bitlane.ops.prepare_attention import PrepareAttention
 from bitlane.ops.rms_norm import RmsNorm, rms_norm
 from bitlane.ops.rope import Rope, rope
 from bitlane.ops.route import Route, route
+from bitlane.ops.sample import Sample, sample
 from bitlane.ops.selective_scan import SelectiveScan, selective_scan
 from bitlane.ops.store_cache import StoreCache, store_cache
-from bitlane.ops.top_k import TopK, top_k
 
 __all__ = [
     "Add",
     "Attention",
+    "Batch",
     "CausalConv",
     "Concat",
     "ConvUpdate",
@@ -44,10 +46,10 @@ __all__ = [
     "RmsNorm",
     "Rope",
     "Route",
+    "Sample",
     "SelectiveScan",
     "SiluMul",
     "StoreCache",
-    "TopK",
     "add",
     "attention",
     "causal_conv",
@@ -65,9 +67,9 @@ __all__ = [
     "rms_norm",
     "rope",
     "route",
+    "sample",
     "selective_scan",
     "silu_mul",
     "store_cache",
-    "top_k",
     "trace",
 ]

@@ -4,47 +4,51 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitlane.ops.batch import PAGE, Batch
 from bitlane.ops.functions import sigmoid, softmax
 from bitlane.ops.node import Host, Node, emit
 from bitlane.tensor import Tensor
 
-# A cache's capacity is a multiple of this, and what lies past its last token is finite, so kernels read whole tiles.
-CACHE_TILE = 256
-
 
 @dataclass(eq=False)
 class Attention(Node):
+    """What a page holds past its sequence's last token never reaches a result, not even if it is NaN."""
+
     NAME = "attention"
 
     out: Tensor
-    q: Tensor  # (tokens, heads, head size); neighbouring heads share a key head
-    keys: Tensor  # float16 (key heads, capacity, head size)
+    q: Tensor  # (rows, heads, head size); neighbouring heads share a key head
+    keys: Tensor  # float16 (pages, key heads, PAGE, head size)
     values: Tensor
-    position: Tensor  # int32 (1,), of the first token
+    batch: Batch
     gate: Tensor | None  # the result is multiplied by its sigmoid
 
     @property
     def scale(self) -> float:
         return float(self.q.shape[-1] ** -0.5)
 
+    @property
+    def group(self) -> int:
+        """The heads that share a key head."""
+        return self.q.shape[1] // self.keys.shape[1]
+
     def define(self, host: Host) -> None:
-        tokens, heads, _ = self.q.shape
-        positions = host(self.position)[0] + np.arange(tokens)
-        length = positions[-1] + 1
-        mask = np.where(np.arange(length) <= positions[:, None], np.float32(0), np.float32(-np.inf))
-        for head in range(heads):
-            seen = (head // (heads // self.keys.shape[0]), slice(length))
-            scores = host(self.q)[:, head] @ host.floats(self.keys, seen).T * self.scale + mask
-            host(self.out)[:, head] = softmax(scores) @ host.floats(self.values, seen)
-        if self.gate:
-            host(self.out)[...] *= sigmoid(host(self.gate))
+        for rows, span in self.batch.decode(host(self.batch.words)):
+            seen = np.arange(span.position + span.length)
+            hidden = seen > seen[span.position :, None]
+            pages = np.take(span.pages, seen // PAGE)
+            for head in range(self.q.shape[1]):
+                cells = pages, head // self.group, seen % PAGE
+                scores = host(self.q)[rows, head] @ host.floats(self.keys, cells).T * self.scale
+                result = softmax(np.where(hidden, -np.inf, scores)) @ host.floats(self.values, cells)
+                host(self.out)[rows, head] = result * (sigmoid(host(self.gate)[rows, head]) if self.gate else 1)
 
     def bytes_moved(self) -> int:
         """Without the cached tokens before this batch, whose count is not known until the op runs."""
-        return 2 * self.q.nbytes + 2 * self.keys[:, : self.q.shape[0]].nbytes
+        return 2 * self.q.nbytes + 2 * self.q.size // self.group * self.keys.itemsize
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, position: Tensor, gate: Tensor | None = None) -> Tensor:
+def attention(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, gate: Tensor | None = None) -> Tensor:
     out = Tensor.empty(q.shape)
-    emit(Attention(out, q, keys, values, position, gate))
+    emit(Attention(out, q, keys, values, batch, gate))
     return out

@@ -1,8 +1,6 @@
-"""conv_update: concat, causal_conv and the copy back into the state, in place. The fusion pass makes it."""
+"""conv_update: causal_conv with no window, straight from the states and the inputs. The fusion pass makes it."""
 
 from dataclasses import dataclass
-
-import numpy as np
 
 from bitlane.ops.causal_conv import Convolution
 from bitlane.ops.node import Host
@@ -12,15 +10,13 @@ from bitlane.tensor import Tensor
 @dataclass(eq=False, kw_only=True)
 class ConvUpdate(Convolution):
     NAME = "conv_update"
-    UPDATES = ("state",)
 
-    state: Tensor  # (channels, width - 1): the latest inputs, oldest first
-    x: Tensor  # (tokens, channels)
+    x: Tensor  # (rows, channels)
     input_gate: Tensor | None = None  # multiplies x, whose shape it has
     output_gate: Tensor | None = None  # multiplies the result
 
     def define(self, host: Host) -> None:
-        x = host(self.x) * (host(self.input_gate) if self.input_gate else 1)
-        window = np.concatenate([host(self.state), x.T], axis=1)
-        host(self.out)[...] = self.convolved(host, window) * (host(self.output_gate) if self.output_gate else 1)
-        host(self.state)[...] = window[:, len(x) :]
+        for rows, span in self.batch.decode(host(self.batch.words)):
+            x = host(self.x)[rows] * (host(self.input_gate)[rows] if self.input_gate else 1)
+            result = self.convolved(host, span, host(self.states)[span.source], x)
+            host(self.out)[rows] = result * (host(self.output_gate)[rows] if self.output_gate else 1)

@@ -6,9 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol, Self, TypeAlias
 
+from bitlane.ops.batch import Batch
+from bitlane.ops.family import Family
 from bitlane.quants import Packed
 from bitlane.tensor import Array, Tensor
 
@@ -26,7 +28,7 @@ class Host(Protocol):
 
 @dataclass(eq=False)
 class Node(ABC):
-    """An op's fields are its operands (a Tensor, a Packed, a tuple of them, or None) and its constants."""
+    """An op's fields are its operands (a Tensor, a Packed, a tuple of them, a Batch, or None) and its constants."""
 
     NAME: ClassVar[str]
     WRITES: ClassVar[tuple[str, ...]] = ("out",)  # fields that the op overwrites
@@ -38,9 +40,12 @@ class Node(ABC):
 
     def operands(self) -> Iterator[tuple[str, Operand]]:
         for field, value in vars(self).items():
-            for item in value if isinstance(value, tuple) else (value,):
-                if isinstance(item, (Tensor, Packed)):
-                    yield field, item
+            if isinstance(value, (Tensor, Packed)):
+                yield field, value
+            elif isinstance(value, tuple):
+                yield from ((field, item) for item in value)
+            elif isinstance(value, Batch):
+                yield field, value.words
 
     def reads(self) -> list[Operand]:
         return [operand for field, operand in self.operands() if field not in self.WRITES]
@@ -55,6 +60,8 @@ class Node(ABC):
         def visit(value: Any) -> Any:
             if isinstance(value, tuple):
                 return tuple(map(visit, value))
+            if isinstance(value, Batch):
+                return replace(value, words=visit(value.words))
             return substitute(value) if isinstance(value, (Tensor, Packed)) else value
 
         return type(self)(**{field: visit(value) for field, value in vars(self).items()})
@@ -68,6 +75,21 @@ class Node(ABC):
             return f"{operand.buffer.name} {operand}".lstrip()
 
         return f"{self.NAME}({', '.join(map(label, self.reads()))}) -> {', '.join(map(label, self.writes()))}"
+
+
+@dataclass(eq=False, kw_only=True)
+class Recurrence(Node):
+    """An op that takes each span from one state to the next."""
+
+    UPDATES = ("states",)
+
+    states: Tensor  # (slots, ...)
+    batch: Batch
+
+    def bytes_moved(self) -> int:
+        """Of the states, one for each reply, or for one prompt."""
+        sequences = self.batch.spans if self.batch.family is Family.DECODE else 1
+        return super().bytes_moved() - 2 * self.states[sequences:].nbytes
 
 
 _recording: ContextVar[list[Node]] = ContextVar("recording")

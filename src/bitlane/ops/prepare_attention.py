@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bitlane.ops.batch import Batch
 from bitlane.ops.functions import rms_normalized
 from bitlane.ops.node import Host, Node
 from bitlane.ops.rope import rotated
@@ -23,22 +24,22 @@ class PrepareAttention(Node):
     k: Tensor
     v: Tensor
     frequencies: Tensor
-    position: Tensor
+    batch: Batch
     adjacent: bool
+    magnitude: float = 1.0
     q_norm: Tensor | None = None  # both norms or neither
     k_norm: Tensor | None = None
     eps: float = 0.0
 
     def define(self, host: Host) -> None:
-        position = host(self.position)[0]
+        def prepared(x: Array, norm: Tensor | None, position: int) -> Array:
+            normalized = rms_normalized(x, host(norm), self.eps) if norm else x
+            return rotated(normalized, host(self.frequencies), position, self.adjacent, self.magnitude)
 
-        def prepared(x: Tensor, norm: Tensor | None) -> Array:
-            normalized = rms_normalized(host(x), host(norm), self.eps) if norm else host(x)
-            return rotated(normalized, host(self.frequencies), position, self.adjacent)
-
-        host(self.out)[...] = prepared(self.q, self.q_norm)
-        append(host(self.keys), prepared(self.k, self.k_norm), position)
-        append(host(self.values), host(self.v), position)
+        for rows, span in self.batch.decode(host(self.batch.words)):
+            host(self.out)[rows] = prepared(host(self.q)[rows], self.q_norm, span.position)
+            append(host(self.keys), prepared(host(self.k)[rows], self.k_norm, span.position), span)
+            append(host(self.values), host(self.v)[rows], span)
 
     def bytes_moved(self) -> int:
         return 2 * self.q.nbytes + 2 * (self.k.nbytes + self.k.size * self.keys.itemsize)

@@ -4,38 +4,42 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitlane.ops.batch import Batch, slots_after
 from bitlane.ops.functions import softplus
-from bitlane.ops.node import Host, Node, emit
+from bitlane.ops.node import Host, Recurrence, emit
 from bitlane.tensor import Tensor
 
 
 @dataclass(eq=False)
-class SelectiveScan(Node):
-    NAME = "selective_scan"
-    UPDATES = ("state",)
+class SelectiveScan(Recurrence):
+    """A state is (channels, state size)."""
 
-    out: Tensor  # (tokens, channels)
-    state: Tensor  # (channels, state size)
-    x: Tensor  # (tokens, channels)
-    dt: Tensor  # (tokens, channels); the time step is softplus(dt + dt_bias)
+    NAME = "selective_scan"
+
+    out: Tensor  # (rows, channels)
+    x: Tensor  # (rows, channels)
+    dt: Tensor  # (rows, channels); the time step is softplus(dt + dt_bias)
     dt_bias: Tensor  # (channels,)
     a: Tensor  # (channels, state size), negative
-    b: Tensor  # (tokens, state size)
-    c: Tensor  # (tokens, state size)
+    b: Tensor  # (rows, state size)
+    c: Tensor  # (rows, state size)
     d: Tensor  # (channels,)
 
     def define(self, host: Host) -> None:
-        x, state = host(self.x), host(self.state)
+        x, states = host(self.x), host(self.states)
         steps = softplus(host(self.dt) + host(self.dt_bias))
-        for t, step in enumerate(steps):
-            state *= np.exp(step[:, None] * host(self.a))
-            state += np.outer(step * x[t], host(self.b)[t])
-            host(self.out)[t] = state @ host(self.c)[t] + host(self.d) * x[t]
+        for rows, span in self.batch.decode(host(self.batch.words)):
+            state = states[span.source].copy()
+            for done, t in enumerate(range(rows.start, rows.stop), 1):
+                state *= np.exp(steps[t, :, None] * host(self.a))
+                state += np.outer(steps[t] * x[t], host(self.b)[t])
+                host(self.out)[t] = state @ host(self.c)[t] + host(self.d) * x[t]
+                states[slots_after(span, done)] = state
 
 
 def selective_scan(
-    state: Tensor, x: Tensor, *, dt: Tensor, dt_bias: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor
+    states: Tensor, batch: Batch, x: Tensor, *, dt: Tensor, dt_bias: Tensor, a: Tensor, b: Tensor, c: Tensor, d: Tensor
 ) -> Tensor:
     out = Tensor.empty(x.shape)
-    emit(SelectiveScan(out, state, x, dt, dt_bias, a, b, c, d))
+    emit(SelectiveScan(out, x, dt, dt_bias, a, b, c, d, states=states, batch=batch))
     return out

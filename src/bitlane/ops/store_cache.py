@@ -1,13 +1,18 @@
-"""store_cache: append keys or values to a cache."""
+"""store_cache: put each row's keys or values into its sequence's pages."""
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from bitlane.ops.batch import PAGE, Batch, Span
 from bitlane.ops.node import Host, Node, emit
 from bitlane.tensor import Array, Tensor
 
 
-def append(cache: Array, x: Array, position: int) -> None:
-    cache[:, position : position + len(x)] = x.swapaxes(0, 1)
+def append(cache: Array, x: Array, span: Span) -> None:
+    """A value past float16 becomes NaN, which is noticed. An infinite key might only hide its token."""
+    positions, halves = np.arange(span.position, span.position + span.length), x.astype(cache.dtype)
+    cache[np.take(span.pages, positions // PAGE), :, positions % PAGE] = np.where(np.isinf(halves), np.nan, halves)
 
 
 @dataclass(eq=False)
@@ -15,16 +20,17 @@ class StoreCache(Node):
     NAME = "store_cache"
     UPDATES = ("cache",)
 
-    cache: Tensor  # float16 (heads, capacity, head size)
-    x: Tensor  # (tokens, heads, head size)
-    position: Tensor  # int32 (1,), of the first token
+    cache: Tensor  # float16 (pages, heads, PAGE, head size)
+    x: Tensor  # (rows, heads, head size)
+    batch: Batch
 
     def define(self, host: Host) -> None:
-        append(host(self.cache), host(self.x), host(self.position)[0])
+        for rows, span in self.batch.decode(host(self.batch.words)):
+            append(host(self.cache), host(self.x)[rows], span)
 
     def bytes_moved(self) -> int:
         return self.x.nbytes + self.x.size * self.cache.itemsize
 
 
-def store_cache(cache: Tensor, x: Tensor, position: Tensor) -> None:
-    emit(StoreCache(cache, x, position))
+def store_cache(cache: Tensor, x: Tensor, batch: Batch) -> None:
+    emit(StoreCache(cache, x, batch))

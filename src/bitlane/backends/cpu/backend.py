@@ -12,5 +12,8 @@ class CpuBackend(Cpu):
     def pack(self, format: BlockFormat, blocks: Array) -> Packed:
         return mul_mat.pack(self, format, blocks)
 
+    def packed_bytes(self, weight: Packed) -> int:
+        return mul_mat.packing.packed_bytes(self, weight.format, weight.shape)
+
     def unpack(self, weight: Packed) -> Array:
         return mul_mat.unpack(self, weight)

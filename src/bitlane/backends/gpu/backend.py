@@ -28,5 +28,8 @@ class GpuBackend(Gpu):
     def pack(self, format: BlockFormat, blocks: Array) -> Packed:
         return mul_mat.pack(self, format, blocks)
 
+    def packed_bytes(self, weight: Packed) -> int:
+        return mul_mat.tiles.packed_bytes(weight.format, weight.shape)
+
     def unpack(self, weight: Packed) -> Array:
         return mul_mat.unpack(self, weight)

@@ -65,7 +65,7 @@ class Driver(GpuBackend):
             if returned[0] == OUT_OF_MEMORY:
                 raise OutOfMemory(self.name, nbytes, self.free_memory())
             address = int(self.api.check(returned))
-            owner = _Owner(self, "MemFree", address)
+            owner = Owner(self, "MemFree", address)
             self.api.MemsetD8Async(address, 0, nbytes, self.stream)
         return Buffer(nbytes, role, self.name, address, owner)
 
@@ -78,14 +78,6 @@ class Driver(GpuBackend):
         with self:
             self.api.MemcpyDtoHAsync(address_of(out), address, out.nbytes, self.stream)
             self.api.StreamSynchronize(self.stream)
-
-    def duplicate(self, address: int, source_address: int, nbytes: int) -> None:
-        with self:
-            self.api.MemcpyDtoDAsync(address, source_address, nbytes, self.stream)
-
-    def clear(self, address: int, nbytes: int) -> None:
-        with self:
-            self.api.MemsetD8Async(address, 0, nbytes, self.stream)
 
     def synchronize(self) -> None:
         with self:
@@ -139,7 +131,7 @@ class Driver(GpuBackend):
         return replay
 
 
-class _Owner:
+class Owner:
     """Gives a handle back to the driver when it is dropped."""
 
     def __init__(self, device: Driver, release: str, handle: Any) -> None:
@@ -150,7 +142,7 @@ class _Owner:
         weakref.finalize(self, finalize).atexit = False
 
 
-class _Replay(_Owner):
+class _Replay(Owner):
     def __init__(self, device: Driver, graph: Any) -> None:
         super().__init__(device, "GraphExecDestroy", graph)
         self._device, self._graph = device, graph

@@ -1,28 +1,22 @@
 """Cases for the ops between a model's projections, with the views that models pass them."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from bitlane import ops
 from bitlane.harness.case import Case, Inputs
-from bitlane.ops.attention import CACHE_TILE
-from bitlane.tensor import F16, I32, Array, Role, Tensor, round_up
+from bitlane.harness.cases.batches import UNEVEN_PROMPTS, UNEVEN_REPLIES, Layout, one, replies
+from bitlane.ops.sample import ADJUSTMENT, Draw, encode_draws
+from bitlane.tensor import I32, Array, Role, Tensor, ceil_div
 
 # Kernels may multiply in 16 bits on tensor cores, and round to a 16-bit cache a last place apart.
 FLOAT32_BOUND, HALF_BOUND = 1e-10, 2e-6
 
 
-def _position(on: Inputs, position: int) -> Tensor:
-    return on.array(np.array([position], np.int32))
-
-
 def _frequencies(on: Inputs, pairs: int) -> Tensor:
     return on.array((1e6 ** -(np.arange(pairs) / pairs)).astype(np.float32), Role.WEIGHT)
-
-
-def _cache(on: Inputs, heads: int, length: int, size: int) -> Tensor:
-    return on.normal(heads, round_up(length, CACHE_TILE), size, dtype=F16, role=Role.STATE)
 
 
 def _heads(on: Inputs, n: int, heads: int, size: int) -> Tensor:
@@ -48,84 +42,78 @@ def elementwise(op: Callable[[Tensor, Tensor], Tensor], n: int, width: int, *, b
     return Case(op.__name__, f"({n}, {width})" + " broadcast" * broadcast, build, FLOAT32_BOUND)
 
 
-def rope(n: int, heads: int, size: int, turned: int, position: int, *, adjacent: bool) -> Case:
+def rope(layout: Layout, heads: int, size: int, turned: int, *, adjacent: bool, magnitude: float = 1) -> Case:
     def build(on: Inputs) -> None:
-        ops.rope(
-            _heads(on, n, heads, size),
-            _frequencies(on, turned // 2),
-            _position(on, position),
-            adjacent=adjacent,
-        )
+        x, frequencies = _heads(on, layout.rows, heads, size), _frequencies(on, turned // 2)
+        ops.rope(x, frequencies, layout.batch(on), adjacent=adjacent, magnitude=magnitude)
 
-    name = f"n={n} heads={heads} {turned} of {size} at {position}" + " adjacent" * adjacent
-    return Case("rope", name, build, FLOAT32_BOUND)
+    return Case("rope", f"{layout} heads={heads} {turned} of {size}" + " adjacent" * adjacent, build, FLOAT32_BOUND)
 
 
-def store_cache(n: int, heads: int, size: int, position: int) -> Case:
+def store_cache(layout: Layout, heads: int, size: int, *, scale: float = 1) -> Case:
     def build(on: Inputs) -> None:
-        ops.store_cache(_cache(on, heads, position + n, size), _heads(on, n, heads, size), _position(on, position))
+        x = on.normal(layout.rows, heads, 2 * size, scale=scale)[..., :size]
+        ops.store_cache(layout.cache(on, heads, size), x, layout.batch(on))
 
-    return Case("store_cache", f"n={n} heads={heads} size={size} at {position}", build)
+    return Case("store_cache", f"{layout} heads={heads} size={size}" + " huge" * (scale > 1), build)
 
 
-def prepare_attention(n: int, heads: int, key_heads: int, size: int, turned: int, *, llama: bool) -> Case:
+def prepare_attention(layout: Layout, heads: int, key_heads: int, size: int, turned: int, *, llama: bool) -> Case:
     def build(on: Inputs) -> None:
-        keys, values = (_cache(on, key_heads, 100 + n, size) for _ in range(2))
+        n, caches = layout.rows, [layout.cache(on, key_heads, size) for _ in range(2)]
         q, k, v = _heads(on, n, heads, size), on.normal(n, key_heads, size), on.normal(n, key_heads, size)
-        frequencies, position = _frequencies(on, turned // 2), _position(on, 100)
-        node = ops.PrepareAttention(
-            Tensor.empty(q.shape), keys, values, q, k, v, frequencies, position, llama, eps=1e-6
-        )
+        rotation = _frequencies(on, turned // 2), layout.batch(on), llama
+        node = ops.PrepareAttention(Tensor.empty(q.shape), caches[0], caches[1], q, k, v, *rotation, eps=1e-6)
         if not llama:
-            node.q_norm, node.k_norm = on.uniform(0.5, 1.5, size), on.uniform(0.5, 1.5, size)
+            node.q_norm, node.k_norm, node.magnitude = on.uniform(0.5, 1.5, size), on.uniform(0.5, 1.5, size), 1.2
         ops.emit(node)
 
-    name = f"n={n} heads={heads}/{key_heads} {turned} of {size}" + " llama" * llama
+    name = f"{layout} heads={heads}/{key_heads} {turned} of {size}" + " llama" * llama
     return Case("prepare_attention", name, build, 1e-9)
 
 
-def attention(
-    n: int, heads: int, key_heads: int, size: int, depth: int, *, gate: bool = False, spare: int = 300
-) -> Case:
+def attention(layout: Layout, heads: int, key_heads: int, size: int, *, gate: bool = False) -> Case:
     def build(on: Inputs) -> None:
-        keys, values = (_cache(on, key_heads, depth + n + spare, size) for _ in range(2))
-        q = on.normal(n, heads, size, scale=2)
-        ops.attention(q, keys, values, _position(on, depth), _heads(on, n, heads, size) if gate else None)
+        keys, values = (layout.cache(on, key_heads, size) for _ in range(2))
+        q = on.normal(layout.rows, heads, size, scale=2)
+        ops.attention(q, keys, values, layout.batch(on), _heads(on, layout.rows, heads, size) if gate else None)
 
-    name = f"n={n} heads={heads}/{key_heads} size={size} depth={depth}" + " gate" * gate
-    return Case("attention", name, build, HALF_BOUND)
+    return Case("attention", f"{layout} heads={heads}/{key_heads} size={size}" + " gate" * gate, build, HALF_BOUND)
 
 
-def causal_conv(n: int, channels: int, width: int, *, bias: bool, silu: bool) -> Case:
+def causal_conv(layout: Layout, channels: int, width: int, *, bias: bool, silu: bool) -> Case:
     def build(on: Inputs) -> None:
-        window, taps = on.normal(channels, width - 1 + n), on.uniform(-1, 1, channels, width)
-        ops.causal_conv(window, taps, on.uniform(-1, 1, channels) if bias else None, silu=silu)
+        batch, states = layout.batch(on), layout.states(on, channels, width - 1)
+        window, taps = on.normal(channels, batch.spans * (width - 1) + batch.rows), on.uniform(-1, 1, channels, width)
+        ops.causal_conv(states, window, batch, taps, on.uniform(-1, 1, channels) if bias else None, silu=silu)
 
-    name = f"n={n} channels={channels} width={width}" + " bias" * bias + " silu" * silu
+    name = f"{layout} channels={channels} width={width}" + " bias" * bias + " silu" * silu
     return Case("causal_conv", name, build, FLOAT32_BOUND)
 
 
-def conv_update(n: int, channels: int, model: str) -> Case:
+def conv_update(layout: Layout, channels: int, model: str) -> Case:
     def build(on: Inputs) -> None:
         width = 3 if model == "lfm2" else 4
-        before, after, x = on.normal(n, 3 * channels).split(channels, channels, channels)
+        before, after, x = on.normal(layout.rows, 3 * channels).split(channels, channels, channels)
         node = ops.ConvUpdate(
-            out=Tensor.empty((n, channels)),
+            out=Tensor.empty(x.shape),
             taps=on.uniform(-1, 1, channels, width),
             bias=on.uniform(-1, 1, channels) if model == "mamba" else None,
             silu=model != "lfm2",
-            state=on.normal(channels, width - 1, role=Role.STATE),
+            states=layout.states(on, channels, width - 1),
+            batch=layout.batch(on),
             x=x,
         )
         if model == "lfm2":
             node.input_gate, node.output_gate = before, after
         ops.emit(node)
 
-    return Case("conv_update", f"n={n} channels={channels} {model}", build, FLOAT32_BOUND)
+    return Case("conv_update", f"{layout} channels={channels} {model}", build, FLOAT32_BOUND)
 
 
-def delta_rule(n: int, key_heads: int, heads: int, size: int, *, fastest: float = 2, alike: float = 0) -> Case:
+def delta_rule(layout: Layout, key_heads: int, heads: int, size: int, *, fastest: float = 2, alike: float = 0) -> Case:
     """`alike` is added to every key: real ones point much the same way, which is hard on chunked forms."""
+    n = layout.rows
 
     def draw(rng: np.random.Generator) -> Array:
         return rng.standard_normal((n, (2 * key_heads + heads) * size), np.float32) + np.float32(alike)
@@ -133,30 +121,24 @@ def delta_rule(n: int, key_heads: int, heads: int, size: int, *, fastest: float 
     def build(on: Inputs) -> None:
         parts = on.random(draw).split(key_heads * size, key_heads * size, heads * size)
         q, k, v = (part.reshape(n, -1, size) for part in parts)
-        state = on.normal(heads, size, size, scale=0.1, role=Role.STATE)
+        states, batch = layout.states(on, heads, size, size, scale=0.1), layout.batch(on)
+        alpha, beta = on.normal(n, heads), on.normal(n, heads)
         rate, bias = on.uniform(-fastest, -0.001, heads), on.uniform(-4, 1, heads)
-        ops.delta_rule(state, q, k, v, alpha=on.normal(n, heads), beta=on.normal(n, heads), rate=rate, alpha_bias=bias)
+        ops.delta_rule(states, batch, q, k, v, alpha=alpha, beta=beta, rate=rate, alpha_bias=bias)
 
-    name = f"n={n} heads={heads}/{key_heads} size={size} rate={fastest}" + " alike" * bool(alike)
+    name = f"{layout} heads={heads}/{key_heads} size={size} rate={fastest}" + " alike" * bool(alike)
     return Case("delta_rule", name, build, 5 * HALF_BOUND)
 
 
-def selective_scan(n: int, channels: int, size: int = 16) -> Case:
+def selective_scan(layout: Layout, channels: int, size: int = 16) -> Case:
     def build(on: Inputs) -> None:
-        _, b, c = on.normal(n, 12 + 2 * size).split(12, size, size)
-        state, x, dt = (
-            on.normal(channels, size, role=Role.STATE),
-            on.normal(n, channels),
-            on.normal(n, channels, scale=3),
-        )
-        bias, a, d = (
-            on.uniform(-6, -2, channels),
-            on.uniform(-16, -1, channels, size),
-            on.uniform(0, 2, channels),
-        )
-        ops.selective_scan(state, x, dt=dt, dt_bias=bias, a=a, b=b, c=c, d=d)
+        _, b, c = on.normal(layout.rows, 12 + 2 * size).split(12, size, size)
+        x, dt = on.normal(layout.rows, channels), on.normal(layout.rows, channels, scale=3)
+        bias, a, d = on.uniform(-6, -2, channels), on.uniform(-16, -1, channels, size), on.uniform(0, 2, channels)
+        states = layout.states(on, channels, size)
+        ops.selective_scan(states, layout.batch(on), x, dt=dt, dt_bias=bias, a=a, b=b, c=c, d=d)
 
-    return Case("selective_scan", f"n={n} channels={channels} state={size}", build, 1e-9)
+    return Case("selective_scan", f"{layout} channels={channels} state={size}", build, 1e-9)
 
 
 def route(n: int, experts: int, used: int) -> Case:
@@ -183,17 +165,31 @@ LOGITS: dict[str, Callable[[Array], Array]] = {
     "equal": np.ones_like,
     "rising": np.sort,
     "negative": lambda x: x - 100,
-    "NaN": lambda x: np.where(x == x[5], np.nan, x),
+    "NaN": lambda x: np.where(x == x[0, 5], np.nan, x),
+    "apart": lambda x: x / 100 + 10 * (np.arange(x.shape[1], dtype=np.float32) % 1024 < 8),  # few threads own the best
 }
 
 
-def top_k(vocabulary: int, k: int, logits: str = "normal") -> Case:
-    def build(on: Inputs) -> None:
-        values = on.random(lambda rng: LOGITS[logits](rng.standard_normal(vocabulary, np.float32) * 3))
-        penalties = on.random(lambda rng: (rng.random(vocabulary) < 0.1).astype(np.float32))
-        ops.top_k(values, penalties, Tensor.empty((k,)), Tensor.empty((k,), I32))
+def _draws(rng: np.random.Generator, rows: int, vocabulary: int) -> Iterator[Draw]:
+    """The first is the default one, and the others have every kind of option."""
+    yield Draw(40, 0.95, math.log(0.05), 0.8, rng.random())
+    for row in range(1, rows):
+        tokens = rng.permutation(vocabulary)[: min(vocabulary // 2, 1500)]
+        adjustments = np.array([(token, rng.uniform(1, 2), rng.normal(0, 4)) for token in tokens], ADJUSTMENT)
+        mask = rng.integers(-(2**31), 2**31, ceil_div(vocabulary, 32), np.int32)
+        filters = (1, 7, 64)[row % 3], (1, 0.7)[row % 2], (-math.inf, -2)[row // 2 % 2], rng.uniform(0.3, 9)
+        yield Draw(*filters, rng.random(), adjustments if row % 4 == 1 else None, mask if row % 5 < 2 else None)
 
-    return Case("top_k", f"{k} of {vocabulary} {logits}", build, 1e-30)
+
+def sample(rows: int, vocabulary: int, logits: str = "normal") -> Case:
+    def build(on: Inputs) -> None:
+        values = on.random(
+            lambda rng: LOGITS[logits](rng.standard_normal((rows, vocabulary), np.float32) * 3).astype(np.float32)
+        )
+        draws = on.random(lambda rng: np.frombuffer(encode_draws(list(_draws(rng, rows, vocabulary))), I32))
+        ops.sample(values, draws, Tensor.empty((rows,), I32))
+
+    return Case("sample", f"n={rows} of {vocabulary} {logits}", build, 1e-13)
 
 
 def _tests() -> Iterator[Case]:
@@ -201,51 +197,43 @@ def _tests() -> Iterator[Case]:
     for op in (ops.add, ops.mul, ops.silu_mul):
         yield from (elementwise(op, 1, 96), elementwise(op, 37, 1030), elementwise(op, 5, 64, broadcast=True))
     for n in (1, 37):
-        yield from (rope(n, 3, 32, 32, 0, adjacent=True), rope(n, 2, 256, 64, 200_000, adjacent=False))
-        yield store_cache(n, 2, 64, 250)
-        yield from (
-            prepare_attention(n, 9, 3, 64, 64, llama=True),
-            prepare_attention(n, 4, 2, 32, 32, llama=False),
-        )
-        yield prepare_attention(n, 6, 1, 256, 64, llama=False)
         yield from (route(n, 6, 2), route(n, 256, 8))
         yield from (mix_experts(n, 2, 64, residual=False), mix_experts(n, 8, 520, residual=True))
-    for n, depth in ((1, 0), (1, 700), (3, 30), (70, 0), (24, 300)):
+        yield rope(one(n, 200_000), 2, 256, 64, adjacent=False, magnitude=1.3)
+    uneven = (UNEVEN_REPLIES, UNEVEN_PROMPTS)
+    for layout in (one(1, 100), *uneven):
+        yield from (rope(layout, 3, 32, 32, adjacent=True), store_cache(layout, 2, 64))
+        yield prepare_attention(layout, 9, 3, 64, 64, llama=True)
+        yield from (prepare_attention(layout, *sizes, llama=False) for sizes in ((4, 2, 32, 32), (6, 1, 256, 64)))
+    yield store_cache(one(3), 2, 64, scale=50_000)
+    for layout in (one(1), one(1, 700), one(3, 30), one(70), one(24, 300), *uneven):
+        yield from (attention(layout, 2, 1, 32), attention(layout, 9, 3, 64), attention(layout, 6, 1, 256, gate=True))
+    yield from (attention(layout, 2, 2, 128) for layout in (one(1, 255), one(64, 192), one(1, 2100), one(70, 2000)))
+    yield from (attention(one(n, 70), 20, 1, 80) for n in (1, 20))
+    for layout in (one(1), one(75), *uneven):
         yield from (
-            attention(n, 2, 1, 32, depth),
-            attention(n, 9, 3, 64, depth),
-            attention(n, 6, 1, 256, depth, gate=True),
+            causal_conv(layout, 136, 4, bias=True, silu=True),
+            causal_conv(layout, 64, 3, bias=False, silu=False),
         )
-    yield from (attention(n, 2, 2, 128, 256 - n, spare=0) for n in (1, 16, 80))
-    yield from (attention(n, 20, 1, 80, 40) for n in (1, 20))
-    for n in (1, 2, 75):
-        yield from (
-            causal_conv(n, 136, 4, bias=True, silu=True),
-            causal_conv(n, 64, 3, bias=False, silu=False),
-        )
-        yield from (conv_update(n, 136, model) for model in ("qwen35", "mamba", "lfm2"))
-        yield from (delta_rule(n, 2, 4, 32), delta_rule(n, 1, 2, 128))
-        yield selective_scan(n, 136)
-    yield from (delta_rule(150, 1, 3, 64, fastest=60), delta_rule(200, 1, 1, 64, fastest=0.01, alike=3))
-    yield from (top_k(40, 40), top_k(320, 64), top_k(320, 1))
-    yield from (top_k(20_011, 64, logits) for logits in LOGITS)
+        yield from (conv_update(layout, 136, model) for model in ("qwen35", "mamba", "lfm2"))
+        yield from (delta_rule(layout, 2, 4, 32), delta_rule(layout, 1, 2, 128), selective_scan(layout, 136))
+    yield from (delta_rule(one(150), 1, 3, 64, fastest=60), delta_rule(one(200), 1, 1, 64, fastest=0.01, alike=3))
+    yield from (sample(12, 40), sample(30, 320))
+    yield from (sample(3, 9011, logits) for logits in LOGITS)
 
 
 def _benchmarks() -> Iterator[Case]:
     """The sizes of Qwen3.5 27B, 4B and 35B-A3B, LFM2.5, Mamba 2.8B and SmolLM2."""
-    for n in (1, 512, 2048):
+    for layout in (one(1, 128), replies(32, 128), one(512, 128), one(2048, 128)):
+        n = layout.rows
         yield from (rms_norm(n, 5120), elementwise(ops.silu_mul, n, 17408))
-        yield prepare_attention(n, 24, 4, 256, 64, llama=False)
-        yield from (
-            attention(n, 24, 4, 256, 100, gate=True),
-            attention(n, 32, 8, 64, 100),
-            attention(n, 9, 3, 64, 100),
-        )
-        yield from (conv_update(n, 10240, "qwen35"), causal_conv(n, 10240, 4, bias=False, silu=True))
-        yield from (delta_rule(n, 16, 48, 128), delta_rule(n, 16, 32, 128), selective_scan(n, 5120))
+        yield prepare_attention(layout, 24, 4, 256, 64, llama=False)
+        yield from (attention(layout, 24, 4, 256, gate=True), attention(layout, 32, 8, 64), attention(layout, 9, 3, 64))
+        yield from (conv_update(layout, 10240, "qwen35"), causal_conv(layout, 10240, 4, bias=False, silu=True))
+        yield from (delta_rule(layout, 16, 48, 128), delta_rule(layout, 16, 32, 128), selective_scan(layout, 5120))
         yield from (route(n, 256, 8), mix_experts(n, 8, 2048, residual=True))
-    yield from (attention(n, 16, 4, 256, 16384, gate=True) for n in (1, 512))
-    yield top_k(248_320, 64)
+    yield from (attention(one(n, 16384), 16, 4, 256, gate=True) for n in (1, 512))
+    yield from (sample(n, 248_320) for n in (1, 32))
 
 
 TESTS, BENCHMARKS = list(_tests()), list(_benchmarks())

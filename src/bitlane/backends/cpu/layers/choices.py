@@ -1,9 +1,9 @@
-"""Choosing the best few: a token's experts, and the candidates for the next token."""
+"""Choosing the best few: a token's experts, and the next token."""
 
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import rows, tasks_for
 from bitlane.backends.kernel import Kernel, Refusal, need_rows
-from bitlane.ops import Route, TopK
+from bitlane.ops import Route, Sample
 from bitlane.tensor import I32
 
 
@@ -17,12 +17,13 @@ def _route_plan(node: Route, cpu: Cpu) -> list[Call]:
     return [call("route", tasks, *matrices, *node.logits.shape, node.ids.shape[1])]
 
 
-def _top_k_gate(node: TopK, cpu: Cpu) -> Refusal | None:
-    return need_rows(node.scores, node.logits, node.penalties) or need_rows(node.ids, dtypes=(I32,))
+def _sample_gate(node: Sample, cpu: Cpu) -> Refusal | None:
+    return need_rows(node.logits) or need_rows(node.out, dtypes=(I32,))
 
 
-def _top_k_plan(node: TopK, cpu: Cpu) -> list[Call]:
-    return [call("top_k", 1, node.scores, node.ids, node.logits, node.penalties, node.logits.size, node.ids.size)]
+def _sample_plan(node: Sample, cpu: Cpu) -> list[Call]:
+    count, vocabulary = node.logits.shape
+    return [call("sample", count, node.out, rows(node.logits), node.draws, vocabulary)]
 
 
-KERNELS = (Kernel("route", Route, _route_gate, _route_plan), Kernel("top_k", TopK, _top_k_gate, _top_k_plan))
+KERNELS = (Kernel("route", Route, _route_gate, _route_plan), Kernel("sample", Sample, _sample_gate, _sample_plan))

@@ -1,4 +1,4 @@
-"""The short causal convolution, over a window or in place on its state."""
+"""The short causal convolution, over a window or straight from its states."""
 
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import rows, tasks_for_channels
@@ -14,15 +14,15 @@ MAX_WIDTH = 16
 def _gate(node: Convolution) -> Refusal | None:
     return (
         unless(node.taps.shape[1] <= MAX_WIDTH, f"it has more than {MAX_WIDTH} taps")
-        or need_dense(node.taps, node.bias)
+        or need_dense(node.states, node.taps, node.bias)
         or need_rows(node.out)
     )
 
 
 def _launch(node: Convolution, cpu: Cpu, output_gate: Tensor | None, *inputs: Argument) -> list[Call]:
-    tokens, channels = node.out.shape
-    convolution = rows(node.out), rows(output_gate), node.taps, node.bias, node.silu, tokens, *node.taps.shape
-    return [call(node.NAME, tasks_for_channels(cpu, channels, node.out.size + node.taps.size), convolution, *inputs)]
+    operands = rows(node.out), rows(output_gate), node.taps, node.bias, node.states, node.batch.argument
+    tasks = tasks_for_channels(cpu, node.taps.shape[0], node.out.size + node.taps.size)
+    return [call(node.NAME, tasks, (*operands, node.silu, *node.taps.shape), *inputs)]
 
 
 def _window_gate(node: CausalConv, cpu: Cpu) -> Refusal | None:
@@ -34,11 +34,11 @@ def _window_plan(node: CausalConv, cpu: Cpu) -> list[Call]:
 
 
 def _update_gate(node: ConvUpdate, cpu: Cpu) -> Refusal | None:
-    return _gate(node) or need_dense(node.state) or need_rows(node.x, node.input_gate, node.output_gate)
+    return _gate(node) or need_rows(node.x, node.input_gate, node.output_gate)
 
 
 def _update_plan(node: ConvUpdate, cpu: Cpu) -> list[Call]:
-    return _launch(node, cpu, node.output_gate, node.state, rows(node.x), rows(node.input_gate))
+    return _launch(node, cpu, node.output_gate, rows(node.x), rows(node.input_gate))
 
 
 KERNELS = (

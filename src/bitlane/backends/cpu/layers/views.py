@@ -19,6 +19,10 @@ def heads(tensor: Tensor | None) -> Argument:
     return (tensor, tensor.step(0), tensor.step(1)) if tensor else (None, 0, 0)
 
 
+def cache(pages: Tensor | None) -> Argument:
+    return (pages, pages.shape[1]) if pages else (None, 0)
+
+
 def tasks_for(cpu: Cpu, items: int, elements: int) -> int:
     """For `items` that a task takes whole, and that have `elements` among them."""
     return cpu.tasks(items, ceil_div(LEAST_ELEMENTS_PER_TASK * items, max(1, elements)))

@@ -6,17 +6,20 @@ from bitlane.backends.cpu.device import Cpu, call
 from bitlane.backends.cpu.mul_mat.codecs import matrix_count, packed_strides, weights
 from bitlane.backends.device import Device, host_view
 from bitlane.quants import BlockFormat, Family, Packed, is_quantized
-from bitlane.tensor import Array, Role
+from bitlane.tensor import Array, Role, Shape
 
 LEAST_BYTES_PER_TASK = 1 << 18
+
+
+def packed_bytes(cpu: Cpu, format: BlockFormat, shape: Shape) -> int:
+    return matrix_count(shape) * packed_strides(cpu, format, shape)[1]
 
 
 def pack(cpu: Cpu, format: BlockFormat, blocks: Array) -> Packed:
     if format.family is Family.FLOAT:
         return Device.pack(cpu, format, blocks)
     shape = format.weights_shape(blocks.shape)
-    _, matrix_bytes = packed_strides(cpu, format, shape)
-    weight = Packed(cpu.allocate(matrix_count(shape) * matrix_bytes, Role.WEIGHT), format, shape)
+    weight = Packed(cpu.allocate(packed_bytes(cpu, format, shape), Role.WEIGHT), format, shape)
     _convert(cpu, "pack", weight, blocks)
     return weight
 

@@ -1,24 +1,19 @@
-"""Flash attention: how large a block's batches of keys are, and how far the keys are split."""
+"""Flash attention: how large a block's batches of keys are, and into how many parts they are cut."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
-from bitlane.backends.gpu.layers.operands import (
-    TILE,
-    VECTOR_BYTES,
-    heads,
-    matrix_bytes,
-    rows,
-)
+from bitlane.backends.gpu.layers.operands import TILE, VECTOR_BYTES, cache, heads, matrix_bytes
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
-from bitlane.tensor import F16, F32, I32, U8, Tensor, ceil_div
+from bitlane.ops.batch import PAGE
+from bitlane.tensor import F16, F32, U8, Shape, Tensor, ceil_div
 
 LARGEST_HEAD = 256  # a warp keeps 16 rows of results in registers
-MOST_DECODE_ROWS = 4 * TILE
-MERGE_THREADS, MERGE_COLUMNS, DECODE_MERGE_LANES = 64, 8, 8
+MOST_PROMPT_PARTS = 8
+MERGE_COLUMNS = 8
 
 
 class Block(NamedTuple):
@@ -27,7 +22,7 @@ class Block(NamedTuple):
     rows: int
     batch: int  # keys in each slot of the ring
     slots: int
-    least_share: int  # keys of a split
+    unit: int  # a part is a multiple of so many keys
     shared: int
 
     def residents(self, device: Gpu) -> int:
@@ -36,54 +31,40 @@ class Block(NamedTuple):
 
 
 def _prompt_blocks(size: int) -> Iterator[Block]:
-    warps, least_share = 4, 256
+    warps, unit = 4, 2048
     for batch, slots in ((64, 3), (32, 3), (32, 2)):
-        yield Block(
-            "attention_prompt", warps, warps * TILE, batch, slots, least_share, slots * matrix_bytes(batch, size)
-        )
+        yield Block("attention_prompt", warps, warps * TILE, batch, slots, unit, slots * matrix_bytes(batch, size))
 
 
 def _decode_blocks(size: int) -> Iterator[Block]:
-    warps, least_share = 8, 32 if size > 128 else 64
+    warps, unit = 8, 32 if size > 128 else 64
     beside_ring = matrix_bytes(TILE, size + warps * TILE) + TILE * warps * F32.itemsize
     for batch, slots in ((128, 3), (64, 2), (32, 2)):
         shared = slots * matrix_bytes(batch, size) + beside_ring
-        yield Block("attention_decode", warps, TILE, batch, slots, min(batch, least_share), shared)
+        yield Block("attention_decode", warps, TILE, batch, slots, min(batch, unit), shared)
 
 
-def _group(node: ops.Attention) -> int:
-    return node.q.shape[1] // node.keys.shape[0]
+def _parts(node: ops.Attention, most: int) -> Argument:
+    rows, query_heads, size = node.q.shape
+    return Tensor.empty((most, rows, query_heads, size * F16.itemsize + VECTOR_BYTES), U8), most
 
 
-def _grid(node: ops.Attention, device: Gpu, block: Block) -> tuple[int, int, int]:
-    """With as many splits as it takes to fill the GPU."""
-    key_heads, capacity, _ = node.keys.shape
-    row_blocks = ceil_div(node.q.shape[0] * _group(node), block.rows)
-    room = device.target.multiprocessors * block.residents(device) // (key_heads * row_blocks)
-    return key_heads, row_blocks, max(1, min(room, capacity // block.least_share))
-
-
-def _attend(node: ops.Attention, block: Block, grid: tuple[int, int, int], parts: Argument, *more: Argument) -> Launch:
-    tokens, _, size = node.q.shape
-    constants = (size, _group(node), block.batch, block.slots, block.least_share)
+def _attend(node: ops.Attention, block: Block, grid: Shape, parts: Argument, *more: Argument) -> Launch:
+    constants = (node.q.shape[2], node.group, block.batch, block.slots, block.unit)
     kernel = instance(f"layers/{block.kernel}.cu", block.kernel, *constants)
-    operands = (heads(node.q), rows(node.keys), rows(node.values), node.position, parts, tokens)
+    operands = (heads(node.q), cache(node.keys), cache(node.values), node.batch.argument, parts)
     return launch(kernel, grid, block.warps * WARP, operands, *more, shared=block.shared)
 
 
-def _parts(node: ops.Attention, splits: int) -> Argument:
-    tokens, query_heads, size = node.q.shape
-    return Tensor.empty((splits, tokens, query_heads, size * F16.itemsize + VECTOR_BYTES), U8), Tensor.empty((1,), I32)
+def _merge(node: ops.Attention, block: Block, parts: Argument, *, lanes: int, threads: int, fewest: int) -> Launch:
+    rows, query_heads, size = node.q.shape
+    constants = (size, block.unit, query_heads, lanes, threads, fewest)
+    kernel = instance("layers/attention_merge.cu", "attention_merge", *constants)
+    grid = rows, ceil_div(query_heads * size // MERGE_COLUMNS * lanes, threads)
+    return launch(kernel, grid, threads, heads(node.out), heads(node.gate), node.batch.argument, parts)
 
 
-def _merge(node: ops.Attention, parts: Argument, lanes: int) -> Launch:
-    tokens, query_heads, size = node.q.shape
-    kernel = instance("layers/attention_merge.cu", "attention_merge", size, query_heads, lanes, MERGE_THREADS)
-    blocks = ceil_div(node.q.size // MERGE_COLUMNS * lanes, MERGE_THREADS)
-    return launch(kernel, blocks, MERGE_THREADS, heads(node.out), heads(node.gate), parts, tokens)
-
-
-def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
+def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
     size = node.q.shape[2]
     return (
         unless(size % TILE == 0 and size <= LARGEST_HEAD, f"heads must be a multiple of {TILE} up to {LARGEST_HEAD}")
@@ -92,28 +73,29 @@ def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
     )
 
 
-def _plan_prompt(node: ops.Attention, device: Gpu) -> list[Launch]:
-    block = max(_prompt_blocks(node.q.shape[2]), key=lambda block: block.residents(device))
-    grid = _, _, splits = _grid(node, device, block)
-    if splits == 1:
-        return [_attend(node, block, grid, (None, None), heads(node.out), heads(node.gate))]
-    parts = _parts(node, splits)
-    return [_attend(node, block, grid, parts, heads(None), heads(None)), _merge(node, parts, lanes=1)]
-
-
-def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
-    few = node.q.shape[0] * _group(node) <= MOST_DECODE_ROWS
-    return unless(few, f"more than {MOST_DECODE_ROWS} queries share a key head") or _gate_prompt(node, device)
-
-
 def _plan_decode(node: ops.Attention, device: Gpu) -> list[Launch]:
     block = next(block for block in _decode_blocks(node.q.shape[2]) if block.residents(device))
-    grid = _, _, splits = _grid(node, device, block)
-    parts = _parts(node, splits)
-    return [_attend(node, block, grid, parts), _merge(node, parts, DECODE_MERGE_LANES)]
+    tiles = node.keys.shape[1] * ceil_div(node.group, block.rows)
+    most = max(1, device.target.multiprocessors * block.residents(device) // tiles)  # enough to fill the GPU
+    parts = _parts(node, most)
+    return [_attend(node, block, (tiles, most), parts), _merge(node, block, parts, lanes=8, threads=64, fewest=1)]
+
+
+def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
+    return unless(node.batch.family is ops.Family.PREFILL, "it is for prompts") or _gate_decode(node, device)
+
+
+def _plan_prompt(node: ops.Attention, device: Gpu) -> list[Launch]:
+    block = max(_prompt_blocks(node.q.shape[2]), key=lambda block: block.residents(device))
+    pages, key_heads, *_ = node.keys.shape
+    most = min(MOST_PROMPT_PARTS, ceil_div(pages * PAGE, block.unit))
+    grid = key_heads, node.batch.most_pieces(block.rows, node.group), most
+    parts = _parts(node, most) if most > 1 else (None, 1)
+    attend = _attend(node, block, grid, parts, heads(node.out), heads(node.gate))
+    return [attend, _merge(node, block, parts, lanes=1, threads=512, fewest=2)] if most > 1 else [attend]
 
 
 KERNELS = (
-    Kernel("attention_decode", ops.Attention, _gate_decode, _plan_decode),
     Kernel("attention_prompt", ops.Attention, _gate_prompt, _plan_prompt),
+    Kernel("attention_decode", ops.Attention, _gate_decode, _plan_decode),
 )

@@ -2,7 +2,7 @@
 
 from bitlane import ops
 from bitlane.backends.gpu.device import Gpu, Launch, instance, launch
-from bitlane.backends.gpu.layers.operands import rows
+from bitlane.backends.gpu.layers.operands import heads, rows
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.ops.causal_conv import Convolution
 from bitlane.tensor import Tensor, ceil_div
@@ -12,31 +12,32 @@ THREADS, RUN = 128, 16
 
 def _gate(node: Convolution, *inputs: Tensor | None) -> Refusal | None:
     fits = 1 < node.taps.shape[1] <= RUN
-    return unless(fits, f"the width must be from 2 to {RUN}") or need_rows(node.out, node.taps, node.bias, *inputs)
+    return unless(fits, f"the width must be from 2 to {RUN}") or need_rows(
+        node.out, node.states, node.taps, node.bias, *inputs
+    )
 
 
 def _launch(
     node: Convolution,
-    state: Tensor,
     x: Tensor,
-    new_state: Tensor | None = None,
+    histories: Tensor | None,
     input_gate: Tensor | None = None,
     output_gate: Tensor | None = None,
 ) -> list[Launch]:
-    tokens, channels = x.shape
-    run = RUN if tokens > 1 else 1
-    kernel = instance("layers/conv.cu", "conv", node.taps.shape[1], run, node.silu, bool(input_gate), bool(output_gate))
-    operands = (*map(rows, (node.out, new_state, state, x)), x.step(1), rows(node.taps), node.bias)
-    operands += (rows(input_gate), rows(output_gate))
-    return [launch(kernel, (ceil_div(channels, THREADS), ceil_div(tokens, run)), THREADS, *operands, tokens, channels)]
+    (channels, width), batch = node.taps.shape, node.batch
+    run, pieces = (RUN, batch.most_pieces(RUN)) if batch.family is ops.Family.PREFILL else (1, batch.spans)
+    kernel = instance("layers/conv.cu", "conv", width, run, node.silu, bool(input_gate), bool(output_gate))
+    inputs = heads(node.states), heads(histories), rows(x), x.step(1), rows(node.taps), node.bias
+    operands = rows(node.out), *inputs, rows(input_gate), rows(output_gate), batch.argument, channels
+    return [launch(kernel, (ceil_div(channels, THREADS), pieces), THREADS, operands)]
 
 
 def _gate_update(node: ops.ConvUpdate, device: Gpu) -> Refusal | None:
-    return _gate(node, node.state, node.x, node.input_gate, node.output_gate)
+    return _gate(node, node.x, node.input_gate, node.output_gate)
 
 
 def _plan_update(node: ops.ConvUpdate, device: Gpu) -> list[Launch]:
-    return _launch(node, node.state, node.x, node.state, node.input_gate, node.output_gate)
+    return _launch(node, node.x, None, node.input_gate, node.output_gate)
 
 
 def _gate_window(node: ops.CausalConv, device: Gpu) -> Refusal | None:
@@ -44,8 +45,7 @@ def _gate_window(node: ops.CausalConv, device: Gpu) -> Refusal | None:
 
 
 def _plan_window(node: ops.CausalConv, device: Gpu) -> list[Launch]:
-    history = node.taps.shape[1] - 1
-    return _launch(node, node.window[:, :history], node.window[:, history:].T)
+    return _launch(node, node.x, node.histories)
 
 
 KERNELS = (

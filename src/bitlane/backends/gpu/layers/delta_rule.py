@@ -1,24 +1,23 @@
-"""The delta rule: token by token for a few tokens, and in chunks on tensor cores for more."""
+"""The delta rule: token by token for decoding, and in chunks on tensor cores for prompts."""
 
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.layers.operands import MATRIX_ALIGNMENT, TILE, VECTOR, VECTOR_BYTES, heads, matrix_bytes, rows
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
-from bitlane.tensor import F32, U8, Tensor, ceil_div, round_up
+from bitlane.tensor import F32, U8, Tensor, round_up
 
 WARP_ROWS = 16  # of a state, in the recurrent kernel
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
-FEWEST_CHUNKED_TOKENS = 8
 CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4
 
 
 def _gate(node: ops.DeltaRule, largest: int) -> Refusal | None:
-    _, size, value_size = node.state.shape
+    *_, size, value_size = node.states.shape
     return (
         unless(size == value_size, "keys and values must have one head size")
         or unless(size % WARP == 0 and size <= largest, f"heads must be a multiple of {WARP} up to {largest}")
-        or need_dense(node.state, alignment=VECTOR_BYTES)
+        or need_dense(node.states, alignment=VECTOR_BYTES)
         or need_rows(node.out, node.q, node.k, node.v, alignment=VECTOR_BYTES)
         or need_rows(node.alpha, node.beta, node.rate, node.alpha_bias)
     )
@@ -33,21 +32,20 @@ def _gate_recurrent(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
 
 
 def _plan_recurrent(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
-    (tokens, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
-    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size, WARP_ROWS, tokens == 1)
-    operands = (heads(node.out), node.state, *map(heads, (node.q, node.k, node.v)))
-    grid, threads = (size // WARP, key_heads, value_heads // key_heads), size // WARP_ROWS * WARP
-    return [launch(kernel, grid, threads, *operands, _gates(node), tokens, float(node.eps))]
+    (_, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
+    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size, WARP_ROWS)
+    operands = (heads(node.out), (node.states, value_heads), *map(heads, (node.q, node.k, node.v)))
+    grid, threads = (size // WARP, value_heads, node.batch.spans), size // WARP_ROWS * WARP
+    return [launch(kernel, grid, threads, *operands, _gates(node), node.batch.argument, key_heads, float(node.eps))]
 
 
 def _gate_chunked(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
-    enough = node.v.shape[0] >= FEWEST_CHUNKED_TOKENS
-    return unless(enough, f"fewer than {FEWEST_CHUNKED_TOKENS} tokens") or _gate(node, LARGEST_CHUNKED_HEAD)
+    return unless(node.batch.family is ops.Family.PREFILL, "it is for prompts") or _gate(node, LARGEST_CHUNKED_HEAD)
 
 
 def _plan_chunked(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
-    (tokens, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
-    chunks = ceil_div(tokens, CHUNK)
+    (_, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
+    chunks = node.batch.most_pieces(CHUNK)
     # The sizes of the records in delta_chunks.h, and of a stage in delta_scan.cu.
     key_bytes, head_bytes = matrix_bytes(2 * CHUNK, size), matrix_bytes(CHUNK, 2 * CHUNK) + 2 * CHUNK * F32.itemsize
     records = Tensor.empty((key_heads, chunks, key_bytes), U8), Tensor.empty((value_heads, chunks, head_bytes), U8)
@@ -59,13 +57,13 @@ def _plan_chunked(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
         instance("layers/delta_prepare.cu", "delta_prepare", size),
         (chunks, key_heads),
         PREPARE_WARPS * WARP,
-        *(*records, heads(node.q), heads(node.k), _gates(node), tokens, value_heads, float(node.eps)),
+        *(*records, heads(node.q), heads(node.k), _gates(node), node.batch.argument, value_heads, float(node.eps)),
     )
     scan = launch(
         instance("layers/delta_scan.cu", "delta_scan", size, warps, stages),
-        (size // (warps * TILE), value_heads),
+        (size // (warps * TILE), value_heads, node.batch.spans),
         warps * WARP,
-        *(heads(node.out), node.state, heads(node.v), *records, tokens, key_heads),
+        *(heads(node.out), (node.states, value_heads), heads(node.v), *records, node.batch.argument, chunks, key_heads),
         shared=stages * stage_bytes,
     )
     return [prepare, scan]

@@ -16,6 +16,10 @@ def heads(stack: Tensor | None) -> Argument:
     return (stack, stack.step(0), stack.step(1)) if stack else (None, 0, 0)
 
 
+def cache(pages: Tensor | None) -> Argument:
+    return (pages, pages.shape[1]) if pages else (None, 0)
+
+
 def vector_width(*operands: Tensor | None) -> int:
     """How many neighbours a thread can move at once, in every row of every operand."""
     present = filter(None, operands)

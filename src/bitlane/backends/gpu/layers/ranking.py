@@ -1,17 +1,15 @@
-"""Kernels that pick the best few: route and top_k."""
+"""Kernels that pick the best few: route and sample."""
 
 import math
-
-import numpy as np
 
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.layers.operands import rows
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
-from bitlane.ops.top_k import MAX_CANDIDATES
-from bitlane.tensor import I32, U8, Tensor, ceil_div
+from bitlane.ops.sample import MAX_CANDIDATES
+from bitlane.tensor import I32, U8, Role, Tensor, ceil_div
 
-TOP_K_THREADS, CANDIDATE_BYTES = 1024, 8
+SAMPLE_THREADS, CANDIDATE_BYTES = 1024, 8
 FEWEST_OWNED, MOST_OWNED = 4, 12  # candidates of a thread; half of a block's must fit in shared memory
 
 
@@ -31,27 +29,31 @@ def _plan_route(node: ops.Route, device: Gpu) -> list[Launch]:
 
 def _owned(vocabulary: int) -> int:
     """Enough that one block can hold what all the blocks keep."""
-    owned = max(FEWEST_OWNED, math.isqrt(vocabulary * MAX_CANDIDATES) // TOP_K_THREADS)
-    return owned + (ceil_div(vocabulary, owned * TOP_K_THREADS) * MAX_CANDIDATES > owned * TOP_K_THREADS)
+    owned = max(FEWEST_OWNED, math.isqrt(vocabulary * MAX_CANDIDATES) // SAMPLE_THREADS)
+    return owned + (ceil_div(vocabulary, owned * SAMPLE_THREADS) * MAX_CANDIDATES > owned * SAMPLE_THREADS)
 
 
-def _gate_top_k(node: ops.TopK, device: Gpu) -> Refusal | None:
+def _gate_sample(node: ops.Sample, device: Gpu) -> Refusal | None:
     return (
-        unless(_owned(node.logits.size) <= MOST_OWNED, "the vocabulary is too large")
-        or need_rows(node.scores, node.logits, node.penalties)
-        or need_rows(node.ids, dtypes=[I32])
+        unless(_owned(node.logits.shape[1]) <= MOST_OWNED, "the vocabulary is too large")
+        or need_rows(node.logits)
+        or need_rows(node.out, dtypes=[I32])
     )
 
 
-def _plan_top_k(node: ops.TopK, device: Gpu) -> list[Launch]:
-    vocabulary, owned = node.logits.size, _owned(node.logits.size)
-    blocks = ceil_div(vocabulary, owned * TOP_K_THREADS)
-    lists = Tensor.empty((blocks, MAX_CANDIDATES, CANDIDATE_BYTES), U8)
-    # Every launch leaves it at zero, so all that run on one stream can share it.
-    arrivals = device.constant("top_k arrivals", lambda: np.zeros(1, np.int32))
-    operands = (node.scores, node.ids, node.logits, node.penalties, lists, arrivals)
-    kernel, shared = instance("layers/top_k.cu", "top_k", owned), owned * TOP_K_THREADS // 2 * CANDIDATE_BYTES
-    return [launch(kernel, blocks, TOP_K_THREADS, *operands, vocabulary, node.ids.size, shared=shared)]
+def _plan_sample(node: ops.Sample, device: Gpu) -> list[Launch]:
+    count, vocabulary = node.logits.shape
+    owned = _owned(vocabulary)
+    blocks = ceil_div(vocabulary, owned * SAMPLE_THREADS)
+    lists = Tensor.empty((count, blocks, MAX_CANDIDATES, CANDIDATE_BYTES), U8)
+    # Every launch leaves them at zero. They are its own, as other models may run at the same time.
+    arrivals = device.zeros((count,), I32, Role.PORT)
+    operands = (node.out, rows(node.logits), node.draws, lists, arrivals, vocabulary)
+    kernel, shared = instance("layers/sample.cu", "sample", owned), owned * SAMPLE_THREADS // 2 * CANDIDATE_BYTES
+    return [launch(kernel, (blocks, count), SAMPLE_THREADS, *operands, shared=shared)]
 
 
-KERNELS = (Kernel("route", ops.Route, _gate_route, _plan_route), Kernel("top_k", ops.TopK, _gate_top_k, _plan_top_k))
+KERNELS = (
+    Kernel("route", ops.Route, _gate_route, _plan_route),
+    Kernel("sample", ops.Sample, _gate_sample, _plan_sample),
+)

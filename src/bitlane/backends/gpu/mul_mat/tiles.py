@@ -8,7 +8,7 @@ import numpy as np
 from bitlane.backends.device import Device
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.quants import BlockFormat, Family, Packed, is_quantized
-from bitlane.tensor import U8, Array, Role, Tensor, ceil_div
+from bitlane.tensor import U8, Array, Role, Shape, Tensor, ceil_div
 
 TILE_ROWS, TILE_WIDTH = 8, 256
 STAGING_BYTES, REPACK_THREADS = 64 << 20, 128
@@ -27,12 +27,19 @@ def tile_bytes(format: BlockFormat) -> int:
     return TILE_ROWS * format.row_bytes(TILE_WIDTH)
 
 
+def packed_bytes(format: BlockFormat, shape: Shape) -> int:
+    *stack, rows, k = shape
+    is_tiled = format.family is not Family.FLOAT
+    return math.prod(stack) * (
+        bands_of(rows) * steps_of(k) * tile_bytes(format) if is_tiled else rows * format.row_bytes(k)
+    )
+
+
 def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
     if format.family is Family.FLOAT:
         return Device.pack(device, format, blocks)
-    *stack, rows, k = shape = format.weights_shape(blocks.shape)
-    nbytes = math.prod(stack) * bands_of(rows) * steps_of(k) * tile_bytes(format)
-    weight = Packed(device.allocate(nbytes, Role.WEIGHT), format, shape)
+    shape = format.weights_shape(blocks.shape)
+    weight = Packed(device.allocate(packed_bytes(format, shape), Role.WEIGHT), format, shape)
     for chunk, staging, step in _chunks(device, weight, blocks, packing=True):
         device.write(staging, chunk)
         device.execute([step])

@@ -1,7 +1,7 @@
 // What the attention kernels share.
 //
-// The queries of one key head are numbered token by token, and within a token through the heads of its group, so
-// that all of them share each key and value that is read.
+// A span's queries of one key head are numbered token by token, and within a token through the heads of their group,
+// so that all of them share each key and value that is read.
 #pragma once
 
 #include "cpu/layers/views.h"
@@ -11,24 +11,38 @@ namespace bitlane {
 struct Attention {
   Heads<float> out;
   Heads<const float> q, gate;
-  Heads<const f16> keys, values;
-  const i32* position;
-  i64 key_heads, group, queries, size;
+  Cache<const f16> keys, values;
+  Batch batch;
+  i64 group, size;
   float scale;
+};
+
+// The queries of one span and one key head.
+struct Queries {
+  const Attention& op;
+  Span span;
+  i64 key_head;
+
+  BL_INLINE i64 count() const { return span.length * op.group; }
 
   template <class T>
-  BL_INLINE T* row(Heads<T> operand, i64 key_head, i64 query) const {
-    return operand[query / group][key_head * group + query % group];
+  BL_INLINE T* row(Heads<T> operand, i64 query) const {
+    return operand[span.first + query / op.group][key_head * op.group + query % op.group];
   }
 
   // How many keys a query sees.
-  BL_INLINE i64 seen_by(i64 query) const { return *position + query / group + 1; }
+  BL_INLINE i64 seen_by(i64 query) const { return span.position + query / op.group + 1; }
+
+  // The cells from here to the end of the page are neighbours.
+  BL_INLINE const f16* cell(Cache<const f16> cache, i64 position) const {
+    return cache.cell(op.batch.pages(span.table), key_head, position, op.size);
+  }
 
   // From a query's sum of weighted values and the total of its weights.
-  void finish(i64 key_head, i64 query, const float* sums, float total) const {
-    float* result = row(out, key_head, query);
-    const float* gates = gate ? row(gate, key_head, query) : nullptr;
-    for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
+  void finish(i64 query, const float* sums, float total) const {
+    float* result = row(op.out, query);
+    const float* gates = op.gate ? row(op.gate, query) : nullptr;
+    for_each_vector(op.size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
       const Floats mean = load(sums + at, count) * (1 / total);
       store(result + at, gates ? mean * sigmoid(load(gates + at, count)) : mean, count);
     });

@@ -1,5 +1,5 @@
-// Attention for a few queries, split over the cache. A task owns a block of one key head's queries and one span of its
-// keys, and leaves partial results, which a second launch merges.
+// Attention for decoding. Each row's keys are cut into parts, by their count alone, so no row's result depends on the
+// others or on the threads. A task owns a run of parts, and leaves partial results, which a second launch merges.
 //
 // Lanes run along the head, so the cache is read once, as it lies. Queries go in quads, and a vector of scores holds
 // LANES / QUAD keys, each with its four queries side by side.
@@ -14,14 +14,24 @@ constexpr int QUAD = 4, KEYS_PER_VECTOR = LANES / QUAD;
 constexpr int TILE_KEYS = 32, TILE_VECTORS = TILE_KEYS / KEYS_PER_VECTOR;
 constexpr int STRIP_VECTORS = 2;  // of a value at a time
 
-// (key heads x queries, splits, size + 2): the sums of weighted values, then the peak score and the total weight.
-struct Partials {
-  Heads<float> rows;
-  i64 splits;
+static_assert(PAGE % TILE_KEYS == 0);
 
-  // The keys of one split. A short cache leaves the last splits with none.
-  i64 span(const Attention& op) const { return ceil_div(op.seen_by(op.queries - 1), splits * TILE_KEYS) * TILE_KEYS; }
+// (rows x heads, parts, size + 2): the sums of weighted values, then the peak score and the total weight.
+struct Partials {
+  Heads<float> of_queries;
+  i64 most;
+
+  i64 keys_in_part(i64 keys) const { return ceil_div(keys, most * PAGE) * PAGE; }
+  i64 count(i64 keys) const { return keys ? ceil_div(keys, keys_in_part(keys)) : 0; }
+
+  Rows<float> of(const Queries& queries, i64 query) const {
+    return of_queries[(queries.span.first * queries.op.keys.heads + queries.key_head) * queries.op.group + query];
+  }
 };
+
+Queries queries_of(const Attention& op, i32 row, i64 key_head) {
+  return {op, {.first = row, .length = 1, .position = op.batch.position(row), .table = op.batch.table(row)}, key_head};
+}
 
 // Combines the lanes that belong to the same query.
 template <int DISTANCE = QUAD, class Combine>
@@ -36,36 +46,38 @@ BL_INLINE Floats across_keys(Floats values, Combine combine) {
 class Quad {
  public:
   // Places past the last query repeat it.
-  Quad(const Attention& op, i64 key_head, i64 first_query, Scratch& scratch)
-      : size_(op.size),
+  Quad(const Queries& queries, i64 first_query, Scratch& scratch)
+      : size_(queries.op.size),
         q_(scratch.take<Floats[QUAD]>(whole_lines(size_) / LANES)),
         sums_{scratch.take(QUAD * whole_lines(size_)), whole_lines(size_)} {
-    __builtin_memset(sums_.data, 0, QUAD * sums_.stride * sizeof(float));
     for (int place = 0; place < QUAD; ++place) {
-      const i64 query = lesser(first_query + place, op.queries - 1);
-      const float* q = op.row(op.q, key_head, query);
-      for (i64 at = 0; at < size_; at += LANES) q_[at / LANES][place] = load(q + at, size_ - at) * op.scale;
-      for (int key = 0; key < KEYS_PER_VECTOR; ++key) seen_[key * QUAD + place] = op.seen_by(query) - key;
+      const float* q = queries.row(queries.op.q, lesser(first_query + place, queries.count() - 1));
+      for (i64 at = 0; at < size_; at += LANES) q_[at / LANES][place] = load(q + at, size_ - at) * queries.op.scale;
     }
   }
 
+  void start_part() {
+    __builtin_memset(sums_.data, 0, QUAD * sums_.stride * sizeof(float));
+    softmax_ = {};
+  }
+
   // Each half of the work prefetches what the next will read: the tile's values, then the next tile's keys.
-  void attend(const f16* keys, const f16* values, i32 first_key) {
+  void attend(const f16* keys, const f16* values, i32 count, const f16* next_keys) {
+    const Floats key_of_lane = from_lanes([](int lane) { return float(lane / QUAD); });
     Floats scores[TILE_VECTORS], peak = softmax_.peak;
     for (int v = 0; v < TILE_VECTORS; ++v) {
       const int key = v * KEYS_PER_VECTOR;
-      scores[v] = softmax_.masked(score(keys + key * size_, values + key * size_), first_key + key < seen_);
+      scores[v] = softmax_.masked(score(keys + key * size_, values + key * size_), key_of_lane < float(count - key));
       peak = max(peak, scores[v]);
     }
     const Floats factor = softmax_.raise(across_keys(peak, [](Floats a, Floats b) { return max(a, b); }));
     for (Floats& vector : scores) vector = softmax_.weigh(vector);
 
     const float* weights = reinterpret_cast<const float*>(scores);
-    const f16* next_keys = keys + TILE_KEYS * size_;
     i64 at = 0;
     for (; at + STRIP_VECTORS * LANES <= size_; at += STRIP_VECTORS * LANES)
-      add_values<STRIP_VECTORS>(at, LANES, factor, weights, values, next_keys);
-    for (; at < size_; at += LANES) add_values<1>(at, size_ - at, factor, weights, values, next_keys);
+      add_values<STRIP_VECTORS>(at, LANES, factor, weights, values, count, next_keys);
+    for (; at < size_; at += LANES) add_values<1>(at, size_ - at, factor, weights, values, count, next_keys);
   }
 
   void save(int place, float* partial) const {
@@ -89,12 +101,12 @@ class Quad {
   }
 
   template <int VECTORS>
-  BL_INLINE void add_values(i64 at, i64 count, Floats factor, const float* weights, const f16* values,
+  BL_INLINE void add_values(i64 at, i64 count, Floats factor, const float* weights, const f16* values, int keys,
                             const f16* upcoming) {
     Floats sums[QUAD][VECTORS];
     for (int place = 0; place < QUAD; ++place)
       for (int v = 0; v < VECTORS; ++v) sums[place][v] = load(sums_[place] + at + v * LANES) * factor[place];
-    for (int key = 0; key < TILE_KEYS; ++key) {
+    for (int key = 0; key < keys; ++key) {
       __builtin_prefetch(upcoming + at * TILE_KEYS + key * VECTORS * LANES);
       for (int v = 0; v < VECTORS; ++v) {
         const Floats part = load(values + key * size_ + at + v * LANES, count);
@@ -108,44 +120,60 @@ class Quad {
   i64 size_;
   Floats (*q_)[QUAD];
   Rows<float> sums_;
-  Ints seen_;  // less the lane's key within the vector
   RunningSoftmax softmax_;
 };
 
-// `block` is a multiple of QUAD.
-void attention_split(Task task, Attention op, Partials partials, i64 block) {
-  const i64 key_head = task.index % op.key_heads, split = task.index / op.key_heads % partials.splits;
-  const i64 first = task.index / op.key_heads / partials.splits * block, queries = lesser(block, op.queries - first);
-  const i64 span = partials.span(op), end = lesser((split + 1) * span, op.seen_by(first + queries - 1));
-  if (split * span >= end) return;
-
-  Scratch scratch(task);
-  const i64 quad_count = ceil_div<i64>(queries, QUAD);
+// The parts from `first` up to `last` of one row and key head.
+void attend_parts(const Queries& queries, const Partials& partials, i64 first, i64 last, Scratch scratch) {
+  const i64 keys = queries.seen_by(0), part_keys = partials.keys_in_part(keys);
+  const i64 quad_count = ceil_div<i64>(queries.count(), QUAD);
   Quad* quads = scratch.take<Quad>(quad_count);
-  for (i64 q = 0; q < quad_count; ++q) new (quads + q) Quad(op, key_head, first + q * QUAD, scratch);
-  for (i64 key = split * span; key < end; key += TILE_KEYS)
-    for (i64 q = 0; q < quad_count; ++q) quads[q].attend(op.keys[key_head][key], op.values[key_head][key], key);
-  for (i64 query = 0; query < queries; ++query)
-    quads[query / QUAD].save(query % QUAD, partials.rows[key_head * op.queries + first + query][split]);
+  for (i64 q = 0; q < quad_count; ++q) new (quads + q) Quad(queries, q * QUAD, scratch);
+  for (i64 part = first; part < last; ++part) {
+    for (i64 q = 0; q < quad_count; ++q) quads[q].start_part();
+    for (i64 key = part * part_keys; key < lesser(keys, (part + 1) * part_keys); key += TILE_KEYS) {
+      const f16 *tile_keys = queries.cell(queries.op.keys, key), *values = queries.cell(queries.op.values, key);
+      const f16* next_keys = key + TILE_KEYS < keys ? queries.cell(queries.op.keys, key + TILE_KEYS) : tile_keys;
+      for (i64 q = 0; q < quad_count; ++q)
+        quads[q].attend(tile_keys, values, lesser<i64>(TILE_KEYS, keys - key), next_keys);
+    }
+    for (i64 query = 0; query < queries.count(); ++query)
+      quads[query / QUAD].save(query % QUAD, partials.of(queries, query)[part]);
+  }
+}
+
+// The keys of all rows and key heads are laid end to end. A task takes the parts that start in its even share.
+void attention_split(Task task, Attention op, Partials partials) {
+  i64 total = 0, passed = 0;
+  for (i32 row = 0; row < op.batch.rows; ++row) total += (op.batch.position(row) + 1) * op.keys.heads;
+  for (i32 row = 0; row < op.batch.rows && passed < task.end(total); ++row) {
+    const i64 keys = op.batch.position(row) + 1, part_keys = partials.keys_in_part(keys);
+    const auto part_at = [&](i64 place) { return ceil_div(lesser(keys, greater<i64>(0, place - passed)), part_keys); };
+    for (i64 key_head = 0; key_head < op.keys.heads; ++key_head, passed += keys)
+      if (const i64 first = part_at(task.begin(total)), last = part_at(task.end(total)); first < last)
+        attend_parts(queries_of(op, row, key_head), partials, first, last, Scratch(task));
+  }
 }
 
 // A task owns a run of queries.
 void attention_merge(Task task, Attention op, Partials partials) {
   float* sums = Scratch(task).take(op.size);
-  const i64 rows = op.key_heads * op.queries, span = partials.span(op);
-  for (i64 row = task.begin(rows), end = task.end(rows); row < end; ++row) {
-    const Rows<float> parts = partials.rows[row];
-    const i64 query = row % op.queries, splits = ceil_div(op.seen_by(query), span);
+  const i64 heads = op.keys.heads * op.group, total_queries = op.batch.rows * heads;
+  for (i64 index = task.begin(total_queries), end = task.end(total_queries); index < end; ++index) {
+    const Queries queries = queries_of(op, index / heads, index % heads / op.group);
+    const i64 query = index % op.group, count = partials.count(queries.seen_by(0));
+    if (!count) return;  // all further rows are padding too
+    const Rows<float> parts = partials.of(queries, query);
     float peak = parts[0][op.size], total = 0;
-    for (i64 split = 1; split < splits; ++split) peak = greater(peak, parts[split][op.size]);
+    for (i64 part = 1; part < count; ++part) peak = greater(peak, parts[part][op.size]);
     __builtin_memset(sums, 0, whole_lines(op.size) * sizeof(float));
-    for (i64 split = 0; split < splits; ++split) {
-      const Floats factor = exp(splat(parts[split][op.size] - peak));
-      total += factor[0] * parts[split][op.size + 1];
+    for (i64 part = 0; part < count; ++part) {
+      const Floats factor = exp(splat(parts[part][op.size] - peak));
+      total += factor[0] * parts[part][op.size + 1];
       for (i64 at = 0; at < op.size; at += LANES)
-        store(sums + at, load(sums + at) + factor * load(parts[split] + at, op.size - at));
+        store(sums + at, load(sums + at) + factor * load(parts[part] + at, op.size - at));
     }
-    op.finish(row / op.queries, query, sums, total);
+    queries.finish(query, sums, total);
   }
 }
 

@@ -1,4 +1,4 @@
-// Attention for many queries. A task owns a block of one key head's queries, and walks the cache tile by tile.
+// Attention for prompts. A task owns a block of a span's queries of one key head, and walks the cache page by page.
 //
 // Each query has a lane, in panels of a few vectors. Scores are then keys x panel and sums are dimensions x panel: both
 // products broadcast from the cache's own layout, and the softmax never looks across lanes.
@@ -11,7 +11,7 @@ namespace bitlane {
 namespace {
 
 constexpr int PANEL_VECTORS = 3, PANEL = PANEL_VECTORS * LANES;  // sums take three quarters of the registers
-constexpr i64 TILE_KEYS = 64;
+constexpr i64 TILE_KEYS = PAGE;
 
 using PanelRow = Floats[PANEL_VECTORS];
 
@@ -19,30 +19,39 @@ using PanelRow = Floats[PANEL_VECTORS];
 struct Tile {
   Rows<float> keys, values;
   i64 first_key;
+
+  // A query weighs later values by zero, which would not hide a NaN. It does not see their keys, so the NaN goes there.
+  void move_nan_to_key(i64 key, i64 size) {
+    Floats zeros = {};
+    for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA { zeros += 0 * load(values[key] + at, count); });
+    if (all(zeros == 0)) return;
+    keys[key][0] = __builtin_nanf("");
+    __builtin_memset(values[key], 0, size * sizeof(float));
+  }
 };
 
 class Panel {
  public:
   // Lanes past the last query repeat it.
-  Panel(const Attention& op, i64 key_head, i64 first_query, Scratch& scratch)
-      : op_(op),
-        key_head_(key_head),
+  Panel(const Queries& queries, i64 first_query, Scratch& scratch)
+      : queries_(queries),
+        size_(queries.op.size),
         first_query_(first_query),
-        queries_(lesser<i64>(PANEL, op.queries - first_query)),
-        q_(scratch.take<PanelRow>(op.size)),
-        sums_(scratch.take<PanelRow>(whole_lines(op.size))) {
+        count_(lesser<i64>(PANEL, queries.count() - first_query)),
+        q_(scratch.take<PanelRow>(size_)),
+        sums_(scratch.take<PanelRow>(whole_lines(size_))) {
     for (int lane = 0; lane < PANEL; ++lane) {
-      const i64 query = first_query + lesser<i64>(lane, queries_ - 1);
-      const float* q = op.row(op.q, key_head, query);
-      for (i64 at = 0; at < op.size; ++at) lane_of(q_[at], lane) = q[at] * op.scale;
-      seen_[lane / LANES][lane % LANES] = op.seen_by(query);
+      const i64 query = first_query + lesser<i64>(lane, count_ - 1);
+      const float* q = queries.row(queries.op.q, query);
+      for (i64 at = 0; at < size_; ++at) lane_of(q_[at], lane) = q[at] * queries.op.scale;
+      seen_[lane / LANES][lane % LANES] = queries.seen_by(query);
     }
   }
 
   void attend(const Tile& tile, PanelRow* scores) {
-    const i64 keys = lesser(TILE_KEYS, op_.seen_by(first_query_ + queries_ - 1) - tile.first_key);
+    const i64 keys = lesser(TILE_KEYS, queries_.seen_by(first_query_ + count_ - 1) - tile.first_key);
     if (keys <= 0) return;
-    multiply(scores, nullptr, tile.keys.data, tile.keys.stride, 1, q_, keys, op_.size);
+    multiply(scores, nullptr, tile.keys.data, tile.keys.stride, 1, q_, keys, size_);
     PanelRow factor;
     for (int v = 0; v < PANEL_VECTORS; ++v) {
       RunningSoftmax softmax = softmax_[v];
@@ -55,21 +64,21 @@ class Panel {
       for (i64 key = 0; key < keys; ++key) scores[key][v] = softmax.weigh(scores[key][v]);
       softmax_[v] = softmax;
     }
-    multiply(sums_, tile.first_key ? factor : nullptr, tile.values.data, 1, tile.values.stride, scores, op_.size, keys);
+    multiply(sums_, tile.first_key ? factor : nullptr, tile.values.data, 1, tile.values.stride, scores, size_, keys);
   }
 
   void finish(float* row) const {
-    for (int lane = 0; lane < queries_; ++lane) {
-      for (i64 at = 0; at < op_.size; ++at) row[at] = lane_of(sums_[at], lane);
-      op_.finish(key_head_, first_query_ + lane, row, softmax_[lane / LANES].total[lane % LANES]);
+    for (int lane = 0; lane < count_; ++lane) {
+      for (i64 at = 0; at < size_; ++at) row[at] = lane_of(sums_[at], lane);
+      queries_.finish(first_query_ + lane, row, softmax_[lane / LANES].total[lane % LANES]);
     }
   }
 
  private:
   static float& lane_of(PanelRow& row, int lane) { return reinterpret_cast<float*>(row)[lane]; }
 
-  const Attention& op_;
-  i64 key_head_, first_query_, queries_;
+  const Queries& queries_;
+  i64 size_, first_query_, count_;
   PanelRow *q_, *sums_;
   Ints seen_[PANEL_VECTORS];
   RunningSoftmax softmax_[PANEL_VECTORS];
@@ -78,20 +87,24 @@ class Panel {
 // `block` is a multiple of PANEL.
 void attention_tiled(Task task, Attention op, i64 block) {
   // The last queries see the most keys, so they go first.
-  const i64 key_head = task.index % op.key_heads, first = (task.count - 1 - task.index) / op.key_heads * block;
-  const i64 queries = lesser(block, op.queries - first), panel_count = ceil_div<i64>(queries, PANEL);
+  const auto [span, _, first] = op.batch.piece((task.count - 1 - task.index) / op.keys.heads, block, op.group);
+  if (!span.length) return;
+  const Queries queries{op, span, task.index % op.keys.heads};
+  const i64 count = lesser(block, queries.count() - first), panel_count = ceil_div<i64>(count, PANEL);
   const i64 pitch = whole_lines(op.size) | LINE_FLOATS;  // an odd number of lines, so that rows use every cache set
 
   Scratch scratch(task);
   Tile tile{{scratch.take(TILE_KEYS * pitch), pitch}, {scratch.take(TILE_KEYS * pitch), pitch}, 0};
   PanelRow* scores = scratch.take<PanelRow>(TILE_KEYS);
   Panel* panels = scratch.take<Panel>(panel_count);
-  for (i64 p = 0; p < panel_count; ++p) new (panels + p) Panel(op, key_head, first + p * PANEL, scratch);
+  for (i64 p = 0; p < panel_count; ++p) new (panels + p) Panel(queries, first + p * PANEL, scratch);
 
-  for (const i64 seen = op.seen_by(first + queries - 1); tile.first_key < seen; tile.first_key += TILE_KEYS) {
-    for (i64 key = 0; key < TILE_KEYS; ++key) {
-      convert_row(tile.keys[key], op.keys[key_head][tile.first_key + key], op.size);
-      convert_row(tile.values[key], op.values[key_head][tile.first_key + key], op.size);
+  for (const i64 seen = queries.seen_by(first + count - 1); tile.first_key < seen; tile.first_key += TILE_KEYS) {
+    const f16 *keys = queries.cell(op.keys, tile.first_key), *values = queries.cell(op.values, tile.first_key);
+    for (i64 key = 0; key < lesser(TILE_KEYS, seen - tile.first_key); ++key) {
+      convert_row(tile.keys[key], keys + key * op.size, op.size);
+      convert_row(tile.values[key], values + key * op.size, op.size);
+      if (tile.first_key + key >= queries.seen_by(first)) tile.move_nan_to_key(key, op.size);
     }
     for (i64 p = 0; p < panel_count; ++p) panels[p].attend(tile, scores);
   }

@@ -1,14 +1,14 @@
-// A short causal convolution over time. A task owns a run of channels, and takes each block of them through all tokens.
+// A short causal convolution over time. A task owns a run of channels, and takes each block of them through all spans.
 //
-// Lanes run along the channels. A block's taps and latest inputs are turned into planes, one for each step in time; the
-// input planes are a ring, in which each token replaces the oldest.
+// Lanes run along the channels. A block's taps and latest inputs are turned into planes, one for each step in time. The
+// inputs in use slide along a window of planes, and go back to its start after RUN rows.
 #include "cpu/layers/views.h"
 
 namespace bitlane {
 namespace {
 
 constexpr i64 BLOCK = 256;  // channels
-constexpr int MAX_WIDTH = 16;
+constexpr i64 RUN = 16;
 
 using Plane = float[BLOCK];
 
@@ -35,72 +35,82 @@ struct Convolution {
   Rows<float> out;
   Rows<const float> output_gate;
   const float *taps, *bias;
-  i64 silu, tokens, channels, width;
+  float* states;
+  Batch batch;
+  i64 silu, channels, width;
 
-  // Calls visit(first, channels) for each block of the task, whose share is whole cache lines.
-  template <class Visit>
-  BL_INLINE void for_each_block(const Task& task, Visit visit) const {
+  // `read_history(planes, span, index, first, size)` gives the inputs before a span, and `read_input(plane, row, first,
+  // size)` those of a row, for a block of channels. A task's share of the channels is whole cache lines.
+  template <class ReadHistory, class ReadInput>
+  BL_INLINE void run(const Task& task, ReadHistory read_history, ReadInput read_input) const {
+    Scratch scratch(task);
+    Plane *tap_planes = scratch.take<Plane>(width), *window = scratch.take<Plane>(width - 1 + RUN);
     const i64 lines = ceil_div(channels, LINE_FLOATS), end = lesser(channels, task.end(lines) * LINE_FLOATS);
-    for (i64 first = task.begin(lines) * LINE_FLOATS; first < end; first += BLOCK)
-      visit(first, lesser(BLOCK, end - first));
+    for (i64 first = task.begin(lines) * LINE_FLOATS; first < end; first += BLOCK) {
+      const i64 size = lesser(BLOCK, end - first), kept = width - 1;
+      const auto save = [&](i64 slot, const Plane* latest) {
+        from_planes(states + (slot * channels + first) * kept, latest, size, kept);
+      };
+      to_planes(tap_planes, taps + first * width, size, width);
+      for (int index = 0; index < batch.spans && batch.span(index).length; ++index) {
+        const Span span = batch.span(index);
+        read_history(window, span, index, first, size);
+        i64 oldest = 0;
+        for (i64 row = span.first; row < span.first + span.length; ++row) {
+          if (oldest == RUN) __builtin_memmove(window, window + RUN, kept * sizeof(Plane)), oldest = 0;
+          read_input(window[oldest + kept], row, first, size);
+          convolve(row, first, size, tap_planes, window + oldest++);
+          if (batch.checkpoint(row)) save(batch.checkpoint(row), window + oldest);
+        }
+        save(span.target, window + oldest);
+      }
+    }
   }
 
-  // Input number i of the window, in which the state comes first, lives in plane (i + start) % width. The start is such
-  // that the last token leaves the next state in the first planes.
-  i64 plane_of(i64 input) const { return (input + width - tokens % width) % width; }
-
-  // One token's outputs for a block of channels.
-  void convolve(i64 token, i64 first, i64 size, const Plane* tap_planes, const Plane* ring) const {
-    const float* inputs[MAX_WIDTH];
-    for (i64 step = 0, plane = plane_of(token); step < width; ++step, plane = plane + 1 < width ? plane + 1 : 0)
-      inputs[step] = ring[plane];
+  // One row's outputs for a block of channels.
+  void convolve(i64 row, i64 first, i64 size, const Plane* tap_planes, const Plane* inputs) const {
     const Convolution op = *this;  // a copy that no store can alias
     for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
       Floats sum = op.bias ? load(op.bias + first + at, count) : Floats{};
       for (i64 step = 0; step < op.width; ++step) sum += load(tap_planes[step] + at) * load(inputs[step] + at);
       if (op.silu) sum = bitlane::silu(sum);
-      if (op.output_gate) sum *= load(op.output_gate[token] + first + at, count);
-      store(op.out[token] + first + at, sum, count);
+      if (op.output_gate) sum *= load(op.output_gate[row] + first + at, count);
+      store(op.out[row] + first + at, sum, count);
     });
   }
 };
 
 void causal_conv(Task task, Convolution op, Rows<const float> window) {
-  Scratch scratch(task);
-  Plane *taps = scratch.take<Plane>(op.width), *ring = scratch.take<Plane>(op.width);
-  op.for_each_block(task, [&](i64 first, i64 size) {
-    to_planes(taps, op.taps + first * op.width, size, op.width);
-    for (i64 input = 0; input < op.width - 1 + op.tokens; ++input) {
-      float* plane = ring[op.plane_of(input)];
-      for (i64 channel = 0; channel < size; ++channel) plane[channel] = window[first + channel][input];
-      if (input >= op.width - 1) op.convolve(input - (op.width - 1), first, size, taps, ring);
-    }
-  });
+  const i64 kept = op.width - 1;
+  const auto read_column = [&](float* plane, i64 column, i64 first, i64 size) {
+    for (i64 channel = 0; channel < size; ++channel) plane[channel] = window[first + channel][column];
+  };
+  op.run(
+      task,
+      [&](Plane* planes, Span, i64 index, i64 first, i64 size) {
+        for (i64 step = 0; step < kept; ++step) read_column(planes[step], index * kept + step, first, size);
+      },
+      [&](float* plane, i64 row, i64 first, i64 size) { read_column(plane, op.batch.spans * kept + row, first, size); });
 }
 
-void conv_update(Task task, Convolution op, float* state, Rows<const float> x, Rows<const float> input_gate) {
-  constexpr i64 TOKENS_AHEAD = 2;
+void conv_update(Task task, Convolution op, Rows<const float> x, Rows<const float> input_gate) {
+  constexpr i64 ROWS_AHEAD = 2;
   const i64 kept = op.width - 1;
-  Scratch scratch(task);
-  Plane *taps = scratch.take<Plane>(op.width), *ring = scratch.take<Plane>(op.width), *old = scratch.take<Plane>(kept);
-  op.for_each_block(task, [&](i64 first, i64 size) {
-    to_planes(taps, op.taps + first * op.width, size, op.width);
-    to_planes(old, state + first * kept, size, kept);
-    for (i64 input = 0; input < kept; ++input) convert_row(ring[op.plane_of(input)], old[input], size);
-    for (i64 token = 0; token < op.tokens; ++token) {
-      if (token + TOKENS_AHEAD < op.tokens) {
-        prefetch_row(x[token + TOKENS_AHEAD] + first, size);
-        prefetch_row(op.out[token + TOKENS_AHEAD] + first, size);
-      }
-      float* plane = ring[op.plane_of(kept + token)];
-      for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
-        const Floats input = load(x[token] + first + at, count);
-        store(plane + at, input_gate ? input * load(input_gate[token] + first + at, count) : input);
+  op.run(
+      task,
+      [&](Plane* planes, Span span, i64, i64 first, i64 size) {
+        to_planes(planes, op.states + (span.source * op.channels + first) * kept, size, kept);
+      },
+      [&](float* plane, i64 row, i64 first, i64 size) {
+        if (row + ROWS_AHEAD < op.batch.rows) {
+          prefetch_row(x[row + ROWS_AHEAD] + first, size);
+          prefetch_row(op.out[row + ROWS_AHEAD] + first, size);
+        }
+        for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
+          const Floats input = load(x[row] + first + at, count);
+          store(plane + at, input_gate ? input * load(input_gate[row] + first + at, count) : input);
+        });
       });
-      op.convolve(token, first, size, taps, ring);
-    }
-    from_planes(state + first * kept, ring, size, kept);
-  });
 }
 
 }  // namespace

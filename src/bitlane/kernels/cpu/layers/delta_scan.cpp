@@ -1,4 +1,4 @@
-// The delta rule for many tokens, a chunk at a time, so that nearly all its work is two matrix products.
+// The delta rule for prompts, a chunk at a time, so that nearly all its work is two matrix products.
 //
 // With S the state before a chunk, and D(t, s) the decay after token s up to token t, the chunk's tokens give
 //
@@ -7,8 +7,8 @@
 //   S        = D(last, start) S + the sum over s of k_s D(last, s) change_s'
 //
 // The columns of a state are independent, so a task owns a run of strips of them, counted through the value heads of
-// one key head after another. It keeps a key head's strips in its scratch memory while it takes them through all
-// tokens.
+// one key head after another. It keeps a key head's strips in its scratch memory while it takes them through a
+// span.
 #include "cpu/layers/delta_rule.h"
 #include "cpu/layers/multiply.h"
 
@@ -16,6 +16,7 @@ namespace bitlane {
 namespace {
 
 constexpr int CHUNK = 16;
+static_assert(PAGE % CHUNK == 0, "a checkpoint must end a chunk");
 constexpr int STRIP_VECTORS = 2, STRIP = STRIP_VECTORS * LANES;
 constexpr float LEAST_DECAY = 0x1p-60f;  // less counts as zero, so that no product is subnormal, which is slow
 
@@ -28,9 +29,9 @@ struct Units {
   float products[2 * CHUNK][CHUNK] = {};
 
   // The last token is repeated to fill the chunk.
-  void prepare(const DeltaRule& op, i64 key_head, i64 first) {
-    first_token = first, tokens = lesser<i64>(CHUNK, op.tokens - first);
-    for (int t = 0; t < CHUNK; ++t) op.normalize(rows[t], rows[CHUNK + t], lesser(first + t, op.tokens - 1), key_head);
+  void prepare(const DeltaRule& op, i64 key_head, i64 first, i64 end) {
+    first_token = first, tokens = lesser<i64>(CHUNK, end - first);
+    for (int t = 0; t < CHUNK; ++t) op.normalize(rows[t], rows[CHUNK + t], lesser(first + t, end - 1), key_head);
     for (int t = 0; t < tokens; ++t) {
       multiply_by_keys(t, t, op.key_size);
       multiply_by_keys(CHUNK + t, t + 1, op.key_size);
@@ -108,45 +109,50 @@ class Chunk {
 };
 
 // The strips from `first` up to `last` of one key head.
-void scan(const DeltaRule& op, i64 key_head, i64 first, i64 last, Scratch scratch) {
+void scan(const DeltaRule& op, Span span, i64 key_head, i64 first, i64 last, Scratch scratch) {
   const i64 per_head = ceil_div<i64>(op.value_size, STRIP), rows = whole_lines(op.key_size);
   const i64 pitch = rows | LINE_FLOATS;  // an odd number of lines, so that units use every cache set
   Units units{{scratch.take(2 * CHUNK * pitch), pitch}};
   StripRow* strips = scratch.take<StripRow>((last - first) * rows);
   const auto head_of = [&](i64 index) { return key_head + index / per_head * op.key_heads; };
-  const auto for_each_part = [&](auto visit) {
+  const auto for_each_part = [&](i64 slot, auto visit) {
     for (i64 index = first; index < last; ++index) {
-      const Rows<float> state = op.state[head_of(index)];
+      const Rows<float> state = op.state(slot, head_of(index));
       const i64 column = index % per_head * STRIP;
       for (i64 row = 0; row < op.key_size; ++row)
         for (i64 v = 0, at = column; v < STRIP_VECTORS; ++v, at += LANES)
           visit(strips[(index - first) * rows + row][v], state[row] + at, greater<i64>(0, op.value_size - at));
     }
   };
+  const auto save = [&](i64 slot) {
+    for_each_part(slot, [](Floats part, float* state, i64 count) { store(state, part, count); });
+  };
 
-  for_each_part([](Floats& part, const float* state, i64 count) { part = load(state, count); });
-  for (i64 token = 0; token < op.tokens; token += CHUNK) {
-    units.prepare(op, key_head, token);
+  for_each_part(span.source, [](Floats& part, const float* state, i64 count) { part = load(state, count); });
+  for (i64 token = span.first, end = span.first + span.length; token < end; token += CHUNK) {
+    units.prepare(op, key_head, token, end);
     for (i64 index = first; index < last;) {
       const Chunk chunk(op, units, head_of(index));
       do {
         // Each strip prefetches its share of the next chunk's keys and queries.
-        for (i64 t = token + CHUNK + index - first; t < lesser(token + 2 * CHUNK, op.tokens); t += last - first) {
+        for (i64 t = token + CHUNK + index - first; t < lesser(token + 2 * CHUNK, end); t += last - first) {
           prefetch_row(op.k[t][key_head], op.key_size);
           prefetch_row(op.q[t][key_head], op.key_size);
         }
         chunk.advance(strips + (index - first) * rows, index % per_head * STRIP);
       } while (++index < last && index % per_head);
     }
+    if (const i32 slot = op.batch.checkpoint(token + units.tokens - 1)) save(slot);
   }
-  for_each_part([](Floats part, float* state, i64 count) { store(state, part, count); });
+  save(span.target);
 }
 
 void delta_scan(Task task, DeltaRule op) {
   const i64 per_key_head = op.heads / op.key_heads * ceil_div<i64>(op.value_size, STRIP);
   for (i64 index = task.begin(op.key_heads * per_key_head), end = task.end(op.key_heads * per_key_head); index < end;) {
     const i64 first = index % per_key_head, last = lesser(per_key_head, first + end - index);
-    scan(op, index / per_key_head, first, last, Scratch(task));
+    for (int at = 0; at < op.batch.spans && op.batch.span(at).length; ++at)
+      scan(op, op.batch.span(at), index / per_key_head, first, last, Scratch(task));
     index += last - first;
   }
 }

@@ -1,40 +1,48 @@
-// Normalizes and rotates queries into `out` and keys into the cache, and stores values. A task owns a run of tokens.
+// Normalizes and rotates queries into `out` and keys into the cache, and stores values. A task owns a run of rows.
 //
-// Each of the three parts may have no heads, so this is also the kernel of rope and of store_cache.
+// Each of the three sources may have no heads, so this is also the kernel of rope and of store_cache.
 #include "cpu/layers/norm.h"
 #include "cpu/layers/rotary.h"
 
 namespace bitlane {
 
-template <class To>
-struct Part {
-  Heads<To> to;
-  Heads<const float> from;
+namespace {
+
+struct Source {
+  Heads<const float> x;
   i64 heads;
   const float* norm;
 };
 
-void prepare_attention(Task task, Part<float> q, Part<f16> k, Part<f16> v, Frequencies frequencies, const i32* position,
-                       i64 tokens, i64 size, float eps) {
+void store_cell(f16* cell, const float* x, i64 size) {
+  for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
+    const Floats values = load(x + at, count);
+    store(cell + at, abs(values) < LEAST_PAST_F16 ? values : splat(__builtin_nanf("")), count);
+  });
+}
+
+void prepare_attention(Task task, Heads<float> out, Cache<f16> keys, Cache<f16> values, Source q, Source k, Source v,
+                       Frequencies frequencies, Batch batch, i64 size, float eps) {
   Scratch scratch(task);
   Rotary rotary(frequencies, scratch);
   float* key = scratch.take(size);
-  const auto prepare = [&](float* out, const float* x, const float* norm) {
-    if (norm) rms_normalize(out, x, norm, size, eps);
-    rotary.rotate(out, norm ? out : x, size);
+  const auto prepare = [&](float* to, const float* x, const float* norm) {
+    if (norm) rms_normalize(to, x, norm, size, eps);
+    rotary.rotate(to, norm ? to : x, size);
   };
-  for (i64 token = task.begin(tokens), end = task.end(tokens); token < end; ++token) {
-    const i64 slot = *position + token;
-    rotary.seek(slot);
-    for (i64 head = 0; head < q.heads; ++head) prepare(q.to[token][head], q.from[token][head], q.norm);
+  for (i64 row = task.begin(batch.rows), end = task.end(batch.rows); row < end && batch.position(row) >= 0; ++row) {
+    const i32 position = batch.position(row), *pages = batch.pages(batch.table(row));
+    rotary.seek(position);
+    for (i64 head = 0; head < q.heads; ++head) prepare(out[row][head], q.x[row][head], q.norm);
     for (i64 head = 0; head < k.heads; ++head) {
-      prepare(key, k.from[token][head], k.norm);
-      convert_row(k.to[head][slot], key, size);
+      prepare(key, k.x[row][head], k.norm);
+      store_cell(keys.cell(pages, head, position, size), key, size);
     }
-    for (i64 head = 0; head < v.heads; ++head) convert_row(v.to[head][slot], v.from[token][head], size);
+    for (i64 head = 0; head < v.heads; ++head) store_cell(values.cell(pages, head, position, size), v.x[row][head], size);
   }
 }
 
+}  // namespace
 }  // namespace bitlane
 
 BL_ENTRY(prepare_attention, bitlane::prepare_attention)

@@ -1,7 +1,8 @@
 // The best few of many scores: a token's experts, and the candidates for the next token.
 //
-// The best so far are kept in order, in the output. Once that list is full, few scores beat its last, so most vectors
+// The best so far are kept in order. Once that list is full, few scores beat its last, so most vectors
 // are dismissed by one comparison.
+#include "common/draws.h"
 #include "cpu/layers/views.h"
 
 namespace bitlane {
@@ -37,13 +38,33 @@ void route(Task task, Rows<i32> ids, Rows<float> shares, Rows<const float> logit
   }
 }
 
-void top_k(Task, float* scores, i32* ids, const float* logits, const float* penalties, i64 vocabulary, i64 k) {
-  rank<true>(scores, ids, k, vocabulary,
-             [&](i64 at, i64 count) { return load(logits + at, count) - load(penalties + at, count); });
+i32 draw_token(const Draw* draws, i64 row, float* logits, i64 vocabulary) {
+  const Draw& draw = draws[row];
+  for (int i = 0; i < draw.adjustment_count; ++i) draw.adjustments(draws)[i].apply(logits);
+  const u32* mask = draw.mask(draws);
+  const int count = lesser<i64>(draw.top_k, vocabulary);
+  float gaps[MAX_CANDIDATES], shares[MAX_CANDIDATES], weights[MAX_CANDIDATES];
+  i32 ids[MAX_CANDIDATES];
+  rank<true>(gaps, ids, count, vocabulary, [&](i64 at, i64 left) {
+    Floats scores = load(logits + at, left);
+    if (mask)
+      for (int lane = 0; lane < LANES; ++lane) scores[lane] = masked(scores[lane], mask, at + lane);
+    return scores;
+  });
+  const float best = gaps[0];
+  if (!is_finite(best)) return NOT_FINITE;
+  for (int i = 0; i < count; ++i)
+    gaps[i] -= best, shares[i] = __builtin_expf(gaps[i]), weights[i] = __builtin_expf(gaps[i] / draw.temperature);
+  return ids[draw.choose(gaps, shares, weights, count)];
+}
+
+// A task owns one row.
+void sample(Task task, i32* out, Rows<float> logits, const Draw* draws, i64 vocabulary) {
+  out[task.index] = draw_token(draws, task.index, logits[task.index], vocabulary);
 }
 
 }  // namespace
 }  // namespace bitlane
 
 BL_ENTRY(route, bitlane::route)
-BL_ENTRY(top_k, bitlane::top_k)
+BL_ENTRY(sample, bitlane::sample)

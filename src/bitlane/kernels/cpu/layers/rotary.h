@@ -8,6 +8,7 @@ namespace bitlane {
 struct Frequencies {
   const float* data;
   i64 pairs, adjacent;
+  float magnitude;
 };
 
 class Rotary {
@@ -15,6 +16,7 @@ class Rotary {
   Rotary(Frequencies frequencies, Scratch& scratch)
       : pairs_(frequencies.pairs),
         adjacent_(frequencies.adjacent),
+        magnitude_(frequencies.magnitude),
         angles_(adjacent_ ? 2 * pairs_ : pairs_),
         frequencies_(scratch.take(angles_)),
         cosines_(scratch.take(angles_)),
@@ -28,8 +30,8 @@ class Rotary {
     for (i64 at = 0; at < angles_; at += LANES) {
       const Floats angle = load(frequencies_ + at) * float(position);
       const Doubles turns = __builtin_convertvector(angle, Doubles) * (1 / TURN);
-      store(cosines_ + at, cosine(turns));
-      store(sines_ + at, cosine(turns - 0.25));
+      store(cosines_ + at, magnitude_ * cosine(turns));
+      store(sines_ + at, magnitude_ * cosine(turns - 0.25));
     }
   }
 
@@ -60,6 +62,7 @@ class Rotary {
 
   i64 pairs_;
   bool adjacent_;
+  float magnitude_;
   i64 angles_;
   float *frequencies_, *cosines_, *sines_;
 };

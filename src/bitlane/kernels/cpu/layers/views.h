@@ -2,6 +2,7 @@
 // An operand that is absent has a null address.
 #pragma once
 
+#include "common/batch.h"
 #include "cpu/vector.h"
 
 namespace bitlane {
@@ -15,7 +16,7 @@ struct Rows {
   BL_INLINE explicit operator bool() const { return data; }
 };
 
-// (tokens, heads, head size), or a cache's (heads, capacity, head size).
+// (rows, heads, head size), or any other stack of matrices.
 template <class T>
 struct Heads {
   T* data;

@@ -1,8 +1,8 @@
 // What the two kernels of flash attention (Dao, 2023) share.
 //
-// The queries of one key head are the rows of a matrix, token by token. A block owns ROWS of these, and one split of
-// their keys, which come in batches through a ring of SLOTS buffers. The grid is (key heads, blocks of rows, splits).
-// How many splits have work depends on the position. Each leaves its parts for attention_merge.cu.
+// A span's queries of one key head are the rows of a matrix, token by token. A block works on ROWS of these, which lie
+// in one page, and on a run of the parts of their keys. These come in batches through a ring of SLOTS buffers. What
+// each part gives is left for attention_merge.cu.
 #pragma once
 
 #include "gpu/layers/attention_part.h"
@@ -10,37 +10,45 @@
 
 namespace bitlane {
 
-template <int SIZE>
+template <int SIZE, int UNIT>
 struct AttentionOperands {
   Heads<const float> q;
-  Rows<const f16> keys, values;  // a dense (capacity, SIZE) for each key head
-  const int* position;
-  Parts<SIZE> parts;
-  alignas(8) int tokens;
+  Cache<const f16> keys, values;
+  Batch batch;
+  Parts<SIZE, UNIT> parts;
 };
 
-// Keys are read in whole runs of RUN, which divides BATCH. A split gets at least LEAST_SHARE, which is whole runs.
-template <int SIZE, int GROUP, int ROWS, int THREADS, int BATCH, int SLOTS, int RUN, int LEAST_SHARE>
+// Keys are read in whole runs of RUN. A batch of them never reaches into the next part.
+template <int SIZE, int GROUP, int ROWS, int THREADS, int BATCH, int SLOTS, int RUN, int UNIT>
 struct AttentionBlock {
-  using Batch = Matrix<BATCH, SIZE>;
+  static_assert(PAGE % RUN == 0, "a run is one piece of memory");
+  static_assert(BATCH % RUN == 0 && UNIT % RUN == 0);
+  using Keys = Matrix<BATCH, SIZE>;
   // In a sweep over a matrix, a thread owns the same eight columns of every STEP-th row.
   static constexpr int ACROSS = SIZE / 8, STEP = THREADS / ACROSS;
 
-  const AttentionOperands<SIZE>& io;
-  Batch* const ring;
+  const AttentionOperands<SIZE, UNIT>& io;
+  Keys* const ring;
+  const Span span;
+  const int key_head, first_row, first_part, last_part;
   const int top = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * 8;
-  const int first_row = (gridDim.y - 1 - blockIdx.y) * ROWS;  // the last rows see the most keys, so they start first
-  const int rows = lesser(ROWS, (io.tokens * GROUP) - first_row);
-  int position, begin, end;
+  const int rows = lesser(ROWS, (span.length * GROUP) - first_row);
+  const int part_keys = io.parts.keys_in_part(position_of(0));
+  const int end = lesser(position_of(rows - 1) + 1, (last_part * part_keys));
 
   static BL_INLINE float score_scale() { return LOG2_E * fast_rsqrt(SIZE); }
 
-  BL_INLINE int token_of(int row) const { return u32(first_row + row) / GROUP; }
-  BL_INLINE int head_of(int row) const { return blockIdx.x * GROUP + u32(first_row + row) % GROUP; }
+  BL_INLINE int token_of(int row) const { return span.first + u32(first_row + row) / GROUP; }
+  BL_INLINE int position_of(int row) const { return span.position + u32(first_row + row) / GROUP; }
+  BL_INLINE int head_of(int row) const { return key_head * GROUP + u32(first_row + row) % GROUP; }
 
   template <class T>
   BL_INLINE T* row_in(Heads<T> heads, int row) const {
     return heads[token_of(row)][head_of(row)];
+  }
+
+  BL_INLINE const f16* cell(Cache<const f16> cache, int key) const {
+    return cache.cell(io.batch.pages(span.table), key_head, key, SIZE);
   }
 
   // Calls `visit(n, row)` for this thread's share of the first `count` rows, which is at most MOST.
@@ -53,40 +61,40 @@ struct AttentionBlock {
 
   // ---- The ring. Even turns are keys, and odd turns their values.
 
-  BL_INLINE int first_key(u32 turn) const { return begin + turn / 2 * BATCH; }
+  BL_INLINE u32 batches_in_part() const { return ceil_div<u32>(part_keys, BATCH); }
+  BL_INLINE int part_of(u32 turn) const { return first_part + turn / 2 / batches_in_part(); }
+  BL_INLINE int first_key(u32 turn) const {
+    if constexpr (UNIT % BATCH == 0) return first_part * part_keys + turn / 2 * BATCH;
+    return part_of(turn) * part_keys + turn / 2 % batches_in_part() * BATCH;
+  }
   BL_INLINE bool has(int turn) const { return first_key(turn) < end; }
-  BL_INLINE int keys_in(int turn) const { return RUN == BATCH ? BATCH : lesser(BATCH, end - first_key(turn)); }
-
-  // Fills the ring, unless this split has no work.
-  BL_INLINE bool start(int first_position) {
-    position = first_position;
-    const u32 length = position + io.tokens;
-    const u32 share = length <= gridDim.z * LEAST_SHARE ? LEAST_SHARE : ceil_div(length, gridDim.z * RUN) * RUN;
-    begin = blockIdx.z * share, end = lesser<int>(position + token_of(rows - 1) + 1, begin + share);
-    if (begin >= length) return false;
-#pragma unroll 1
-    for (int turn = 0; turn < SLOTS; ++turn) fetch(turn);
-    const bool is_last = begin + share >= length;
-    if (io.parts.count && is_last && blockIdx.x + blockIdx.y + threadIdx.x == 0) *io.parts.count = blockIdx.z + 1;
-    return true;
+  BL_INLINE int keys_in(int turn) const {
+    return RUN == BATCH ? BATCH : lesser(BATCH, lesser(end, (part_of(turn) + 1) * part_keys) - first_key(turn));
   }
 
+  BL_INLINE void fill_ring() const {
+#pragma unroll 1
+    for (int turn = 0; turn < SLOTS; ++turn) fetch(turn);
+  }
+
+  // Cells past the end become zeros: they may hold NaN, which a weight of zero would not hide.
   BL_INLINE void fetch(u32 turn) const {
     if (has(turn)) {
-      const f16* cached = (turn % 2 ? io.values[blockIdx.x] : io.keys[blockIdx.x]) + threadIdx.x * 8;
-      Batch& slot = ring[turn % SLOTS];
+      Keys& slot = ring[turn % SLOTS];
 #pragma unroll 1
       for (int first = 0; first < keys_in(turn); first += RUN) {
-        const f16* from = element(cached, (first_key(turn) + first) * SIZE);
-        sweep<RUN>(RUN,
-                   [&](int n, int) { copy_async(slot.below(top, column, first + n * STEP), from + n * STEP * SIZE); });
+        const int key = first_key(turn) + first;
+        const f16* from = cell(turn % 2 ? io.values : io.keys, key) + threadIdx.x * 8;
+        sweep<RUN>(RUN, [&](int n, int row) {
+          copy_async(slot.below(top, column, first + n * STEP), from + n * STEP * SIZE, row < end - key);
+        });
       }
     }
     commit_copies();
   }
 
   // Each call must be followed by a refill.
-  BL_INLINE const Batch& take(u32 turn) const {
+  BL_INLINE const Keys& take(u32 turn) const {
     wait_for_copies<SLOTS - 2>();
     if constexpr (ROWS > TILE) publish_to_warpgroups();
     __syncthreads();
@@ -102,21 +110,21 @@ struct AttentionBlock {
 
   template <int TILES>
   BL_INLINE void mask(Sums (&scores)[TILES], int warp_row, int first_key) const {
-    const int seen[2] = {position + token_of(warp_row + Sums::row_of(0)) - first_key,
-                         position + token_of(warp_row + Sums::row_of(2)) - first_key};
+    const int seen[2] = {position_of(warp_row + Sums::row_of(0)) - first_key,
+                         position_of(warp_row + Sums::row_of(2)) - first_key};
     for_each_sum(scores, [&](float& score, int half, int key) { score = key > seen[half] ? MASKED : score; });
   }
 
   // The tiles lie SPACING columns apart, from `first_column` on.
   template <int SPACING, int TILES>
-  BL_INLINE void write_parts(const Sums (&results)[TILES], int warp_row, int first_column, const float (&highest)[2],
+  BL_INLINE void write_part(int index, const Sums (&results)[TILES], int warp_row, int first_column, const float (&highest)[2],
                              const float (&totals)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row + Sums::row_of(2 * half);
       if (row >= rows) continue;
       Part<SIZE>& part =
-          io.parts.of_splits[(blockIdx.z * io.tokens + token_of(row)) * gridDim.x * GROUP + head_of(row)];
+          io.parts.of_queries[(index * io.batch.rows + token_of(row)) * io.keys.heads * GROUP + head_of(row)];
       // Some score has weight one, so the bound acts only on a row that saw no key.
       const float total = fmaxf(totals[half], 0.5f), scale = fast_reciprocal(total);
       if (first_column + Sums::column_of(0) == 0) part.log_weight = highest[half] + fast_log2(total);

@@ -1,5 +1,9 @@
-// Flash attention for one tile of queries; see attention.h. Its time is latency, so all warps share every step.
+// Flash attention for decoding; see attention.h. Each row of the batch is a span by itself, whose queries make one tile.
 //
+// The grid is (key heads x tiles, most parts). The keys of all rows are laid end to end, and a block takes the parts
+// that start in its even share. So a lone row is spread over the whole GPU, and gets the same bits in any company.
+//
+// The time is latency, so all warps share every step.
 // A warp scores 16 keys of a batch. The warps agree on each row's highest score, and leave their weights in shared
 // memory. Then a warp sums the whole batch for its own columns of the values, so no results need adding up at the end.
 #include "gpu/layers/attention.h"
@@ -7,7 +11,7 @@
 namespace bitlane {
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int SHORT_CONTEXT = 256, PAST_ALL_KEYS = 1 << 30;
+constexpr int PAST_ALL_KEYS = 1 << 30;
 
 template <int SIZE, class Keys>
 BL_INLINE Sums score(const Matrix<TILE, SIZE>& queries, const Keys& keys, int first_key) {
@@ -38,33 +42,28 @@ BL_INLINE void agree_on_highest(float (&highest)[2], const Sums& scores, Pack<fl
   }
 }
 
-template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN>
-__global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_constant__ AttentionOperands<SIZE> io) {
+template <int SIZE, int BATCH, int SLOTS>
+struct Shared {
+  Matrix<BATCH, SIZE> ring[SLOTS];
+  Matrix<TILE, SIZE> queries;
+  Matrix<TILE, WARPS * TILE> weights;
+  Pack<float, WARPS> highest_of_warps[TILE];
+};
+
+template <int SIZE, int RUN, class Block, class Shared>
+BL_INLINE void attend(const Block& block, Shared& shared) {
   constexpr int OWN_TILES = ceil_div(SIZE, WARPS * TILE), LINE = 128 / sizeof(f16);
-  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN>;
-  struct Shared {
-    typename Block::Batch ring[SLOTS];
-    Matrix<TILE, SIZE> queries;
-    Matrix<TILE, WARPS * TILE> weights;
-    Pack<float, WARPS> highest_of_warps[TILE];
-  };
-  Shared& shared = *dynamic_shared<Shared>();
-  Block block{io, shared.ring};
   const int own = threadIdx.x / WARP * TILE;  // this warp's first key, and its first column
 
-  release_next_kernel();
-  // The position is not known yet. If the context is short, these are the keys that this split will get.
-  if (const int line = threadIdx.x * LINE; (blockIdx.z + 1) * RUN <= SHORT_CONTEXT && line < RUN * SIZE) {
-    const int offset = blockIdx.z * RUN * SIZE + line;
-    prefetch_to_l2(io.keys[blockIdx.x] + offset), prefetch_to_l2(io.values[blockIdx.x] + offset);
+  if (const int line = threadIdx.x * LINE; line < RUN * SIZE) {
+    prefetch_to_l2(block.cell(block.io.keys, block.first_key(0)) + line);
+    prefetch_to_l2(block.cell(block.io.values, block.first_key(0)) + line);
   }
   wait_for_previous_kernel();
-
-  const int position = *io.position;
   Pack<float, 8> queries[ceil_div(TILE, Block::STEP)];
-  block.template sweep<TILE>(block.rows,
-                             [&](int n, int row) { queries[n] = load<8>(block.row_in(io.q, row) + block.column); });
-  if (!block.start(position)) return;
+  block.template sweep<TILE>(
+      block.rows, [&](int n, int row) { queries[n] = load<8>(block.row_in(block.io.q, row) + block.column); });
+  block.fill_ring();
   block.template sweep<TILE>(block.rows, [&](int n, int row) {
     store(shared.queries.at(row, block.column), to_halves(queries[n], Block::score_scale()));
   });
@@ -106,8 +105,41 @@ __global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_cons
                                   lesser(own + tile * WARPS * TILE, SIZE - TILE));
       }
     }
+
+    if (block.has(turn + 2) && block.part_of(turn + 2) == block.part_of(turn)) continue;
+    block.template write_part<WARPS * TILE>(block.part_of(turn), results, 0, own, highest, {totals[0][0], totals[0][2]});
+    const auto clear = [](float& sum, int, int) { sum = 0; };
+    for_each_sum(results, clear), for_each_sum(totals, clear);
+    highest[0] = highest[1] = NO_SCORE;
   }
-  block.template write_parts<WARPS * TILE>(results, 0, own, highest, {totals[0][0], totals[0][2]});
+  __syncthreads();  // the next row takes over the shared memory
+}
+
+template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN>
+__global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_constant__ AttentionOperands<SIZE, RUN> io) {
+  static_assert(BATCH <= WARPS * TILE, "a warp scores one tile of keys");
+  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN>;
+  constexpr int TILES = ceil_div(GROUP, TILE);
+  auto& shared = *dynamic_shared<Shared<SIZE, BATCH, SLOTS>>();
+  const int key_head = blockIdx.x / TILES, first_query = blockIdx.x % TILES * TILE;
+  release_next_kernel();
+
+  u32 all_keys = 0;
+  for (int row = lane_index(); row < io.batch.rows; row += WARP) all_keys += io.parts.page_end(io.batch.position(row));
+  const int share = ceil_div(warp_sum(all_keys), gridDim.y);
+  // `begin` is where this block's share starts, counted from the row's first key.
+  for (int row = 0, begin = share * blockIdx.y; row < io.batch.rows && begin + share > 0; ++row) {
+    const int position = io.batch.position(row);
+    if (begin <= position && position >= 0) {
+      const u32 part_keys = io.parts.keys_in_part(position);
+      const int first = ceil_div<u32>(greater(begin, 0), part_keys);
+      const int last = ceil_div<u32>(lesser(begin + share, position + 1), part_keys);
+      const Span span{.first = row, .length = 1, .position = position, .table = io.batch.table(row)};
+      if (first < last) attend<SIZE, RUN>(Block{io, shared.ring, span, key_head, first_query, first, last}, shared);
+    }
+    begin -= io.parts.page_end(position);
+  }
+  wait_for_previous_kernel();  // in a block that had no work
 }
 
 }  // namespace bitlane

@@ -6,17 +6,19 @@
 
 namespace bitlane {
 
-template <int SIZE, int HEADS, int LANES, int THREADS>
+template <int SIZE, int UNIT, int HEADS, int LANES, int THREADS, int FEWEST_PARTS>
 __global__ void __launch_bounds__(THREADS, 1)
-    attention_merge(Heads<float> out, Heads<const float> gate, Parts<SIZE> parts, int tokens) {
+    attention_merge(Heads<float> out, Heads<const float> gate, Batch batch, Parts<SIZE, UNIT> parts) {
   constexpr int AT_ONCE = 5;  // parts that a thread has in flight
-  const u32 pack = (blockIdx.x * THREADS + threadIdx.x) / LANES, queries = tokens * HEADS;
-  const u32 query = lesser(pack / (SIZE / 8), queries - 1), column = pack % (SIZE / 8) * 8, lane = threadIdx.x % LANES;
+  const u32 row = blockIdx.x, pack = (blockIdx.y * THREADS + threadIdx.x) / LANES, lane = threadIdx.x % LANES;
+  const u32 head = lesser<u32>(pack / (SIZE / 8), HEADS - 1), column = pack % (SIZE / 8) * 8;
+  const u32 query = row * HEADS + head, queries = batch.rows * HEADS;
   release_next_kernel();
+  const int position = batch.position(row), count = position < 0 ? 0 : position / parts.keys_in_part(position) + 1;
   wait_for_previous_kernel();
+  if (count < FEWEST_PARTS) return;
 
-  const int count = *parts.count;
-  const auto gates = gate ? load<8>(gate[query / HEADS][query % HEADS] + column) : Pack<float, 8>{};
+  const auto gates = gate ? load<8>(gate[row][head] + column) : Pack<float, 8>{};
   Pack<float, 8> sums = {};
   float highest = NO_SCORE, total = 0;
 #pragma unroll 1
@@ -25,10 +27,10 @@ __global__ void __launch_bounds__(THREADS, 1)
     float scores[AT_ONCE], raised = highest;
 #pragma unroll
     for (int n = 0; n < AT_ONCE; ++n) {
-      const int split = first + n * LANES + lane;
-      const Part<SIZE>* part = element(parts.of_splits, split * queries + query);
+      const int index = first + n * LANES + lane;
+      const Part<SIZE>* part = element(parts.of_queries, index * queries + query);
       scores[n] = MASKED;
-      if (split < count) pairs[n] = load<4>(part->pairs + column / 2), scores[n] = part->log_weight;
+      if (index < count) pairs[n] = load<4>(part->pairs + column / 2), scores[n] = part->log_weight;
     }
 #pragma unroll
     for (int n = 0; n < AT_ONCE; ++n) raised = fmaxf(raised, scores[n]);
@@ -50,7 +52,7 @@ __global__ void __launch_bounds__(THREADS, 1)
   const float scale = fast_reciprocal(warp_sum<LANES>(total));
 #pragma unroll
   for (int i = 0; i < 8; ++i) sums[i] = warp_sum<LANES>(sums[i]) * scale * (gate ? sigmoid(gates[i]) : 1);
-  if (lane == 0 && pack / (SIZE / 8) < queries) store(out[query / HEADS][query % HEADS] + column, sums);
+  if (lane == 0 && pack / (SIZE / 8) < HEADS) store(out[row][head] + column, sums);
 }
 
 }  // namespace bitlane

@@ -15,10 +15,14 @@ struct alignas(16) Part {
   float log_weight;
 };
 
-template <int SIZE>
+// A row's keys are cut into at most `most` parts, of whole UNITs. Where depends only on the page that the row is in.
+template <int SIZE, int UNIT>
 struct Parts {
-  Part<SIZE>* of_splits;  // (splits, tokens, heads)
-  int* count;             // of the splits that had work
+  Part<SIZE>* of_queries;  // (most, rows, heads)
+  alignas(8) u32 most;
+
+  static BL_INLINE u32 page_end(int position) { return (position | (PAGE - 1)) + 1; }  // zero for padding
+  BL_INLINE u32 keys_in_part(int position) const { return ceil_div(page_end(position), most * UNIT) * UNIT; }
 };
 
 }  // namespace bitlane

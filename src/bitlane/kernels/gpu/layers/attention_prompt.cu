@@ -1,5 +1,7 @@
-// Flash attention for many queries; see attention.h. A warp owns 16 rows, and keeps their queries, scores and results
+// Flash attention for prompts; see attention.h. A warp owns 16 rows, and keeps their queries, scores and results
 // in registers. Blocks are small, so that one multiplies while its neighbour on the multiprocessor takes a softmax.
+//
+// The grid is (key heads, blocks of the spans' rows, parts). A row with one part needs no merging.
 #include "gpu/layers/attention.h"
 
 namespace bitlane {
@@ -53,7 +55,6 @@ BL_INLINE Pack<Factor, SIZE / TILE> load_queries(const Block& block, int first_r
   return rounded(tiles);
 }
 
-// With no other split, the result needs no merging.
 template <int SIZE, class Block>
 BL_INLINE void write_results(const Block& block, Heads<float> out, Heads<const float> gate,
                              const Softmax<SIZE>& softmax, int warp_row) {
@@ -77,17 +78,21 @@ BL_INLINE void write_results(const Block& block, Heads<float> out, Heads<const f
   }
 }
 
-template <int SIZE, int GROUP, int BATCH, int SLOTS, int LEAST_SHARE>
+template <int SIZE, int GROUP, int BATCH, int SLOTS, int UNIT>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
-    attention_prompt(const __grid_constant__ AttentionOperands<SIZE> io, Heads<float> out, Heads<const float> gate) {
-  using Block = AttentionBlock<SIZE, GROUP, ROWS, THREADS, BATCH, SLOTS, BATCH, LEAST_SHARE>;
+    attention_prompt(const __grid_constant__ AttentionOperands<SIZE, UNIT> io, Heads<float> out, Heads<const float> gate) {
+  static_assert(PAGE % ROWS == 0, "a block's rows lie in one page");
+  using Block = AttentionBlock<SIZE, GROUP, ROWS, THREADS, BATCH, SLOTS, BATCH, UNIT>;
   struct alignas(MATRIX_ALIGNMENT) Shared {
-    typename Block::Batch ring[SLOTS];
+    typename Block::Keys ring[SLOTS];
   };
-  Block block{io, dynamic_shared<Shared>()->ring};
-  const int warp_row = threadIdx.x / WARP * TILE;
+  const auto piece = io.batch.piece(gridDim.y - 1 - blockIdx.y, ROWS, GROUP);  // the last rows see the most keys
   wait_for_previous_kernel();
-  if (!block.start(*io.position)) return;
+  if (!piece.span.length) return;
+  const int key_head = blockIdx.x, part = blockIdx.z, warp_row = threadIdx.x / WARP * TILE;
+  const Block block{io, dynamic_shared<Shared>()->ring, piece.span, key_head, piece.start, part, part + 1};
+  if (!block.has(0)) return;
+  block.fill_ring();
 
   auto queries = load_queries<SIZE>(block, warp_row);
   if (gate)
@@ -99,7 +104,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
   for (int turn = 0; block.has(turn); turn += 2) {
     Sums scores[BATCH / TILE] = {};
     multiply<TRANSPOSED, WARPS>(scores, queries, block.take(turn), [&] { block.refill(turn); });
-    if (block.first_key(turn) + BATCH > block.position + block.token_of(0) + 1)
+    if (block.first_key(turn) + BATCH > block.position_of(0) + 1)
       block.mask(scores, warp_row, block.first_key(turn));
     softmax.weigh(scores);
     const auto weights = rounded(scores);
@@ -108,10 +113,10 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
   }
 
   softmax.totals[0] = warp_sum<4>(softmax.totals[0]), softmax.totals[1] = warp_sum<4>(softmax.totals[1]);
-  if (gridDim.z == 1)
+  if (block.position_of(0) < block.part_keys)
     write_results(block, out, gate, softmax, warp_row);
   else
-    block.template write_parts<TILE>(softmax.results, warp_row, 0, softmax.highest, softmax.totals);
+    block.template write_part<TILE>(part, softmax.results, warp_row, 0, softmax.highest, softmax.totals);
 }
 
 }  // namespace bitlane

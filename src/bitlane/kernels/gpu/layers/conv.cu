@@ -1,57 +1,83 @@
-// conv_update, and causal_conv, whose window is a state followed by its tokens.
+// conv_update and causal_conv, which differ in where the inputs before a span lie.
 //
-// A thread owns RUN tokens of one channel, and keeps their window in registers. Only the first run reaches back into
-// the state, so the same thread can replace it without a race.
+// A thread owns one channel, and keeps its window in registers. For prompts, a block takes one run of a span. Only the
+// first run reaches back into the state, so that one also replaces it, with no race. For decoding, a block takes a whole
+// span, in runs of one row.
 #include "gpu/layers/operands.h"
 
 namespace bitlane {
 
+struct ConvOperands {
+  Rows<float> out;
+  Heads<float> states;
+  Heads<const float> histories;  // of each span, if they are not to be read from the states
+  Rows<const float> x;
+  alignas(8) int channel_stride;
+  Rows<const float> taps;
+  const float* bias;
+  Rows<const float> input_gate, output_gate;
+  Batch batch;
+  alignas(8) int channels;
+};
+
 template <int WIDTH, int RUN, bool SILU, bool INPUT_GATE, bool OUTPUT_GATE>
-__global__ void conv(Rows<float> out, Rows<float> new_state, Rows<const float> state, Rows<const float> x,
-                     int channel_stride, Rows<const float> taps, const float* bias, Rows<const float> input_gate,
-                     Rows<const float> output_gate, int tokens, int channels) {
+__global__ void conv(const __grid_constant__ ConvOperands io) {
   constexpr int HISTORY = WIDTH - 1;
-  if constexpr (RUN == 1) tokens = 1;  // the plan's promise, which folds the indices below away
-  const int channel = lesser<int>(blockIdx.x * blockDim.x + threadIdx.x, channels - 1);
-  const int first = RUN == 1 ? 0 : blockIdx.y * RUN;
-  x.data += i64(channel) * channel_stride, out.data += channel;
+  constexpr bool WHOLE_SPAN = RUN == 1;
+  static_assert(WHOLE_SPAN || (RUN >= HISTORY && PAGE % RUN == 0), "a checkpoint ends a run");
+  const int channel = lesser<int>(blockIdx.x * blockDim.x + threadIdx.x, io.channels - 1);
   release_next_kernel();
-  if (first == 0) {
-    prefetch_to_l2(taps[channel]), prefetch_to_l2(state[channel]);
-    if (bias) prefetch_to_l2(bias + channel);
-  }
+  const auto piece = WHOLE_SPAN ? Batch::Piece{io.batch.span(blockIdx.y), int(blockIdx.y), 0} : io.batch.piece(blockIdx.y, RUN);
+  const Span span = piece.span;
+  const float* history = (io.histories ? io.histories[piece.span_index][channel] : io.states[span.source][channel]);
+  if (piece.start == 0) prefetch_to_l2(history);
+  float weights[WIDTH];
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) weights[i] = io.taps[channel][i];
+  const float offset = io.bias ? io.bias[channel] : 0;
   wait_for_previous_kernel();
-  if (blockIdx.x * blockDim.x + threadIdx.x >= channels) return;
+  if (!span.length || blockIdx.x * blockDim.x + threadIdx.x >= io.channels) return;
 
-  const auto input = [&](int token) { return *x[token] * (INPUT_GATE ? input_gate[token][channel] : 1); };
-  const auto input_or_state = [&](int token) { return token < 0 ? state[channel][HISTORY + token] : input(token); };
+  const auto input = [&](int at) {
+    const int row = span.first + at;
+    return io.x[row][i64(channel) * io.channel_stride] * (INPUT_GATE ? io.input_gate[row][channel] : 1);
+  };
+  const auto input_or_history = [&](int at) { return at < 0 ? history[HISTORY + at] : input(at); };
+  const auto save = [&](int slot, const float* latest) {
+#pragma unroll
+    for (int i = 0; i < HISTORY; ++i) io.states[slot][channel][i] = latest[i];
+  };
 
-  // Every load comes before the first store, which the compiler would not move them past.
-  float weights[WIDTH], window[HISTORY + RUN], gates[RUN], latest[HISTORY];
-  const float offset = bias ? bias[channel] : 0;
+  // Every load of a run comes before its first store, which the compiler would not move them past.
+  float window[HISTORY + RUN], gates[RUN], latest[HISTORY];
 #pragma unroll
-  for (int i = 0; i < WIDTH; ++i) weights[i] = taps[channel][i];
+  for (int i = 0; i < HISTORY; ++i) window[i] = input_or_history(piece.start - HISTORY + i);
+  if (!WHOLE_SPAN && piece.start == 0)
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) {
-    const int token = lesser(first + i, tokens - 1);
-    window[HISTORY + i] = input(token), gates[i] = OUTPUT_GATE ? output_gate[token][channel] : 1;
-  }
-#pragma unroll
-  for (int i = 0; i < HISTORY; ++i) window[i] = input_or_state(first - HISTORY + i);
+    for (int i = 0; i < HISTORY; ++i) latest[i] = input_or_history(span.length - HISTORY + i);
 
-  if (first == 0 && new_state) {
+  int start = piece.start;
+  do {
 #pragma unroll
-    for (int i = 0; i < HISTORY; ++i) latest[i] = input_or_state(tokens - HISTORY + i);
+    for (int i = 0; i < RUN; ++i) {
+      const int at = lesser(start + i, span.length - 1);
+      window[HISTORY + i] = input(at), gates[i] = OUTPUT_GATE ? io.output_gate[span.first + at][channel] : 1;
+    }
 #pragma unroll
-    for (int i = 0; i < HISTORY; ++i) new_state[channel][i] = latest[i];
-  }
+    for (int i = 0; i < RUN; ++i) {
+      float sum = offset;
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) {
-    float sum = offset;
+      for (int tap = 0; tap < WIDTH; ++tap) sum += weights[tap] * window[i + tap];
+      if (start + i < span.length) io.out[span.first + start + i][channel] = (SILU ? silu(sum) : sum) * gates[i];
+    }
 #pragma unroll
-    for (int tap = 0; tap < WIDTH; ++tap) sum += weights[tap] * window[i + tap];
-    if (first + i < tokens) *out[first + i] = (SILU ? silu(sum) : sum) * gates[i];
-  }
+    for (int i = 0; i < HISTORY; ++i) window[i] = window[RUN + i];
+    start += RUN;
+  } while (WHOLE_SPAN && start < span.length);
+
+  if (piece.start == 0) save(span.target, WHOLE_SPAN ? window : latest);
+  if (!WHOLE_SPAN && start <= span.length)
+    if (const int slot = io.batch.checkpoint(span.first + start - 1)) save(slot, window);
 }
 
 }  // namespace bitlane

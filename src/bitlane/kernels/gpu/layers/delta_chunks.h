@@ -7,7 +7,7 @@
 //   S <- g[last] S + K' diag(g[last] / g) U
 //
 // Neither `solve` nor `mix` depends on S, so delta_prepare.cu makes them for all chunks at once. Then delta_scan.cu
-// walks the chunks. They pass each other these records, which are copied to shared memory as they are.
+// walks each span's chunks. They pass each other these records, which are copied to shared memory as they are.
 #pragma once
 
 #include "gpu/layers/delta_rule.h"
@@ -16,6 +16,7 @@
 namespace bitlane {
 
 constexpr int CHUNK = WARP, CHUNK_TILES = CHUNK / TILE;
+static_assert(PAGE % CHUNK == 0, "a checkpoint must end a chunk");
 
 // One for each chunk and key head: K, and Q below it. Rows are of length one, or zero past the last token.
 template <int SIZE>

@@ -14,7 +14,7 @@ using Products = float[2 * CHUNK][CHUNK];  // K K', and Q K' below it
 // Eight lanes share a row.
 template <int SIZE>
 BL_INLINE void normalize(KeyChunk<SIZE>& nearby, KeyChunk<SIZE>& record, Heads<const float> q, Heads<const float> k,
-                         int tokens, float eps) {
+                         int first, int end, float eps) {
   constexpr int ROW_LANES = 8, PACKS = SIZE / 4 / ROW_LANES, ROWS_AT_ONCE = THREADS / ROW_LANES;
   constexpr int PASSES = 2 * CHUNK / ROWS_AT_ONCE;
   const auto is_query = [](int pass) { return pass >= PASSES / 2; };
@@ -24,7 +24,7 @@ BL_INLINE void normalize(KeyChunk<SIZE>& nearby, KeyChunk<SIZE>& record, Heads<c
   Pack<float, 4> values[PASSES][PACKS];
 #pragma unroll
   for (int pass = 0; pass < PASSES; ++pass) {
-    const int token = lesser<int>(blockIdx.x * CHUNK + row_of(pass), tokens - 1);
+    const int token = lesser(first + row_of(pass), end - 1);
 #pragma unroll
     for (int pack = 0; pack < PACKS; ++pack)
       values[pass][pack] = load<4>((is_query(pass) ? q : k)[token][blockIdx.y] + column_of(pack));
@@ -35,7 +35,7 @@ BL_INLINE void normalize(KeyChunk<SIZE>& nearby, KeyChunk<SIZE>& record, Heads<c
     float squares = 0;
 #pragma unroll
     for (int i = 0; i < 4 * PACKS; ++i) squares += values[pass][i / 4][i % 4] * values[pass][i / 4][i % 4];
-    const float scale = unit_scale(warp_sum<ROW_LANES>(squares), eps) * (blockIdx.x * CHUNK + row < tokens);
+    const float scale = unit_scale(warp_sum<ROW_LANES>(squares), eps) * (first + row < end);
 #pragma unroll
     for (int pack = 0; pack < PACKS; ++pack) {
       const auto halves = to_halves(values[pass][pack], scale);
@@ -98,21 +98,24 @@ BL_INLINE void make_matrices(HeadChunk& record, const Products& products, float 
 template <int SIZE>
 __global__ void __launch_bounds__(THREADS, 4)
     delta_prepare(KeyChunk<SIZE>* key_chunks, HeadChunk* head_chunks, Heads<const float> q, Heads<const float> k,
-                  DeltaGates gates, int tokens, int heads, float eps) {
+                  DeltaGates gates, Batch batch, int heads, float eps) {
   __shared__ KeyChunk<SIZE> units;
   alignas(16) __shared__ Products products;
   const int chunk = blockIdx.x, chunks = gridDim.x, key_head = blockIdx.y, key_heads = gridDim.y;
-  const int warp = threadIdx.x / WARP, token = chunk * CHUNK + lane_index();
   release_next_kernel();
+  const auto piece = batch.piece(chunk, CHUNK);
+  const int first = piece.span.first + piece.start, end = piece.span.first + piece.span.length;
+  const int warp = threadIdx.x / WARP, token = first + lane_index();
   wait_for_previous_kernel();
+  if (!piece.span.length) return;
 
-  normalize(units, key_chunks[key_head * chunks + chunk], q, k, tokens, eps);
+  normalize(units, key_chunks[key_head * chunks + chunk], q, k, first, end, eps);
   __syncthreads();
   multiply_out(products, units, warp * TILE);
   __syncthreads();
   for (int head = key_head + warp * key_heads; head < heads; head += WARPS * key_heads) {
     float strength = 0, log2_decay = 0;  // past the last token, the state stays as it is
-    if (token < tokens) strength = gates.strength(token, head), log2_decay = gates.log2_decay(token, head);
+    if (token < end) strength = gates.strength(token, head), log2_decay = gates.log2_decay(token, head);
     make_matrices(head_chunks[head * chunks + chunk], products, strength, log2_decay);
   }
 }

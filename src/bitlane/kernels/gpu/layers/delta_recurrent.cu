@@ -1,37 +1,43 @@
 // The delta rule token by token, for decoding: the state is read once and written once.
 //
-// Columns of a state are independent. A block owns 32 of one head, a lane one of these, and a warp ROWS of their rows.
+// Columns of a state are independent. A block owns 32 of one span's head, a lane one of these, and a warp ROWS of their rows.
 // With S the decayed state, the token writes u = strength (v - k S) and gives q S + (q . k) u, both linear in
 // S. So each warp works out its share of them, and one sum over the warps is all that a token needs.
 #include "gpu/layers/delta_rule.h"
 
 namespace bitlane {
 
-template <int SIZE, int ROWS, bool ONE_TOKEN>
+template <int SIZE, int ROWS>
 __global__ void __launch_bounds__(SIZE / ROWS * WARP, 1)
-    delta_recurrent(Heads<float> out, float* states, Heads<const float> q, Heads<const float> k, Heads<const float> v,
-                    DeltaGates gates, int tokens, float eps) {
+    delta_recurrent(Heads<float> out, DeltaStates<SIZE> states, Heads<const float> q, Heads<const float> k, Heads<const float> v,
+                    DeltaGates gates, Batch batch, int key_heads, float eps) {
   constexpr int WARPS = SIZE / ROWS;
-  if constexpr (ONE_TOKEN) tokens = 1;  // with no loop, addresses are ready before the wait
   struct alignas(8) Share {
     float write, result;
   };
   __shared__ Share shares[2][WARPS][WARP];  // tokens alternate, so that each needs one barrier
-  const int key_head = blockIdx.y, head = blockIdx.z * gridDim.y + key_head;
+  const int head = blockIdx.y, key_head = head % key_heads;
   const int warp = threadIdx.x / WARP, lane = lane_index(), column = blockIdx.x * WARP + lane;
-  float* const stored = states + (head * SIZE + warp * ROWS) * SIZE + column;
+  const int corner = warp * ROWS * SIZE + column;
 
   release_next_kernel();
-  prefetch_to_l2(stored - lane + lane % ROWS * SIZE);  // a row of the warp's is one cache line
+  const Span span = batch.span(blockIdx.z);
   if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_to_l2(gates.rate + head), prefetch_to_l2(gates.alpha_bias + head);
-  wait_for_previous_kernel();
-
+  // No other kernel of a program writes this state, so it need not wait.
   float state[ROWS];
+  if (span.length)
 #pragma unroll
-  for (int row = 0; row < ROWS; ++row) state[row] = stored[row * SIZE];
+    for (int row = 0; row < ROWS; ++row) state[row] = states.of(span.source, head)[corner + row * SIZE];
+  wait_for_previous_kernel();
+  if (!span.length) return;
 
+  const auto save = [&](int slot) {
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) states.of(slot, head)[corner + row * SIZE] = state[row];
+  };
 #pragma unroll 1
-  for (int token = 0; token < tokens; ++token) {
+  for (int token = span.first; token < span.first + span.length; ++token) {
+    const int checkpoint = batch.checkpoint(token);
     const float *whole_key = k[token][key_head], *whole_query = q[token][key_head];
     const auto key = load<ROWS>(whole_key + warp * ROWS), query = load<ROWS>(whole_query + warp * ROWS);
     const float value = v[token][head][column];
@@ -61,9 +67,9 @@ __global__ void __launch_bounds__(SIZE / ROWS * WARP, 1)
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) state[row] = decay * state[row] + key[row] * total.write;
     if (warp == 0) out[token][head][column] = total.result;
+    if (checkpoint) save(checkpoint);
   }
-#pragma unroll
-  for (int row = 0; row < ROWS; ++row) stored[row * SIZE] = state[row];
+  save(span.target);
 }
 
 }  // namespace bitlane

@@ -15,6 +15,15 @@ struct DeltaGates {
   BL_INLINE float strength(int token, int head) const { return sigmoid(beta[token][head]); }
 };
 
+// A dense (slots, heads, SIZE, SIZE).
+template <int SIZE>
+struct DeltaStates {
+  float* data;
+  alignas(8) int heads;
+
+  BL_INLINE float* of(int slot, int head) const { return data + (i64(slot) * heads + head) * (SIZE * SIZE); }
+};
+
 // What makes a vector of length one.
 BL_INLINE float unit_scale(float squares, float eps) { return fast_rsqrt(squares + eps); }
 

@@ -1,6 +1,6 @@
 // The second half of the chunked delta rule; see delta_chunks.h.
 //
-// A warp owns 16 columns of one head's state, in float32 registers from the first chunk to the last. It works on the
+// A warp owns 16 columns of one head's state, in float32 registers from a span's first chunk to its last. It works on the
 // transpose of every equation, so that each product's result is the left factor of the next, and never needs another
 // warp. Warps share a block only for the chunks, which stream through STAGES buffers.
 #include "gpu/layers/delta_chunks.h"
@@ -46,17 +46,20 @@ BL_INLINE void for_upper_sums(Visit visit) {
 
 template <int SIZE, int WARPS, int STAGES>
 __global__ void __launch_bounds__((WARPS * WARP), 1)
-    delta_scan(Heads<float> out, float* states, Heads<const float> v, const KeyChunk<SIZE>* key_chunks,
-               const HeadChunk* head_chunks, int tokens, int key_heads) {
+    delta_scan(Heads<float> out, DeltaStates<SIZE> states, Heads<const float> v, const KeyChunk<SIZE>* key_chunks,
+               const HeadChunk* head_chunks, Batch batch, int all_chunks, int key_heads) {
   constexpr int THREADS = WARPS * WARP, COLUMNS = WARPS * TILE, KEY_TILES = SIZE / TILE;
   auto* const stages = dynamic_shared<Stage<SIZE, COLUMNS>>();
-  const int head = blockIdx.y, chunks = ceil_div(tokens, CHUNK), first_column = blockIdx.x * COLUMNS;
+  const Span span = batch.span(blockIdx.z);
+  const int head = blockIdx.y, tokens = span.length, chunks = ceil_div(tokens, CHUNK), first_column = blockIdx.x * COLUMNS;
   // A lane's two rows of each tile stand for neighbouring columns, so that they move to and from memory together.
   const int own = threadIdx.x / WARP * TILE + lane_index() / 4 * 2, column = first_column + own;
-  float* const stored = states + head * SIZE * SIZE + column;
-  const Rows<float> own_out = {out[0][head] + column, out.outer_stride};
-  key_chunks += head % key_heads * chunks, head_chunks += head * chunks;
+  const Rows<float> own_out = {out[span.first][head] + column, out.outer_stride};
+  const int first_chunk = batch.pieces_before(blockIdx.z, CHUNK);
+  key_chunks += head % key_heads * all_chunks + first_chunk, head_chunks += head * all_chunks + first_chunk;
+  v.data = v[span.first].data;
   wait_for_previous_kernel();
+  if (!tokens) return;
 
   const auto fetch = [&](int chunk) {
     if (chunk < chunks) {
@@ -77,11 +80,17 @@ __global__ void __launch_bounds__((WARPS * WARP), 1)
 
   Sums state[KEY_TILES];
   for_upper_sums<KEY_TILES>([&](int tile, int i, int key) {
-    const auto pair = load<2>(stored + key * SIZE);
+    const auto pair = load<2>(states.of(span.source, head) + column + key * SIZE);
     state[tile][i] = pair[0], state[tile][i + 2] = pair[1];
   });
+  const auto save = [&](int slot) {
+    float* const stored = states.of(slot, head) + column;
+    for_upper_sums<KEY_TILES>(
+        [&](int tile, int i, int key) { store<2>(stored + key * SIZE, {state[tile][i], state[tile][i + 2]}); });
+  };
 
   for (int chunk = 0; chunk < chunks; ++chunk) {
+    const int checkpoint = batch.checkpoint(span.first + lesser((chunk + 1) * CHUNK, tokens) - 1);
     wait_for_copies<STAGES - 2>();
     publish_to_warpgroups();
     __syncthreads();
@@ -112,9 +121,9 @@ __global__ void __launch_bounds__((WARPS * WARP), 1)
         if (chunk * CHUNK + token < tokens) write(tile, i, token);
       });
     });
+    if (checkpoint) save(checkpoint);
   }
-  for_upper_sums<KEY_TILES>(
-      [&](int tile, int i, int key) { store<2>(stored + key * SIZE, {state[tile][i], state[tile][i + 2]}); });
+  save(span.target);
 }
 
 }  // namespace bitlane

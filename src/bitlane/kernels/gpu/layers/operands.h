@@ -2,6 +2,7 @@
 // Each field of an argument takes 64 bits, but a stride uses 32, which makes an address one multiply-add.
 #pragma once
 
+#include "common/batch.h"
 #include "gpu/math.h"
 
 namespace bitlane {
@@ -16,7 +17,7 @@ struct Rows {
   BL_INLINE explicit operator bool() const { return data; }
 };
 
-// (tokens, heads, head size), or any other stack of matrices.
+// (rows, heads, head size), or any other stack of matrices.
 template <class T>
 struct Heads {
   T* data;

@@ -1,4 +1,4 @@
-// selective_scan for prompts. A block owns STATE channels for all tokens, and a thread two state values of one of them.
+// selective_scan for prompts. A block owns STATE channels of one span, and a thread two state values of one of them.
 //
 // All that links one token to the next is one multiply-add, so walking the tokens in order leaves plenty to overlap.
 // They come in tiles, through shared memory. Of a tile, each thread fetches four neighbours of one token from x, dt, b
@@ -39,11 +39,13 @@ struct alignas(16) ScanTile {
 };
 
 template <int STATE>
-__global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperands io, int tokens, int channels) {
+__global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperands io) {
   using Tile = ScanTile<STATE>;
+  static_assert(PAGE % Tile::TOKENS == 0, "a checkpoint must end a tile");
   constexpr int LANES = STATE / 2;  // of a channel
   __shared__ Tile tiles[2];         // they alternate, so that each needs one barrier
-  const int first_channel = blockIdx.x * Tile::CHANNELS;
+  const Span span = io.batch.span(blockIdx.y);
+  const int end = span.first + span.length, channels = io.channels, first_channel = blockIdx.x * Tile::CHANNELS;
   // What this thread scans, and what it moves. Past the last channel it repeats work, and stores nothing.
   // Two channels alternate among the lanes: shared memory serves wide loads twice as fast if lanes read in pairs.
   const int row = threadIdx.x / (2 * LANES) * 2 + threadIdx.x % 2, part = threadIdx.x / 2 % LANES;
@@ -52,40 +54,45 @@ __global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperan
   const int moved = lesser(first_channel + offset, channels - 4);
   // The next kernel is not released early: its blocks would take room unevenly, and these run long.
   wait_for_previous_kernel();
+  if (!span.length) return;
 
   Pack<float, 4> x, dt, b, c, skipped;
   const auto fetch = [&](int first) {
-    const int token = lesser(first + own_token, tokens - 1);
+    const int token = lesser(first + own_token, end - 1);
     x = load<4>(io.x[token] + moved), dt = load<4>(io.dt[token] + moved);
     b = load_unaligned(io.b[token] + offset), c = load_unaligned(io.c[token] + offset);
   };
-  fetch(0);
-  auto state = load<2>(io.state[scanned] + 2 * part);
+  fetch(span.first);
+  auto state = load<2>(io.states[span.source][scanned] + 2 * part);
   const auto rates = load<2>(io.a[scanned] + 2 * part);
   const auto bias = load<4>(io.dt_bias + moved), skip = load<4>(io.d + moved);
+  const auto save = [&](int slot) {
+    if (first_channel + row < channels) store(io.states[slot][scanned] + 2 * part, state);
+  };
 
-  for (int first = 0, side = 0;; first += Tile::TOKENS, side ^= 1) {
+  for (int first = span.first, side = 0;; first += Tile::TOKENS, side ^= 1) {
     Tile& tile = tiles[side];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       // A step of no length, past the last token, leaves the state as it is.
-      const float length = softplus(dt[i] + bias[i]) * (first + own_token < tokens);
+      const float length = softplus(dt[i] + bias[i]) * (first + own_token < end);
       tile.steps[offset + i][own_token] = {length * LOG2_E, length * x[i]};
       tile.couplings[own_token][offset + i] = {b[i], c[i]};
     }
     __syncthreads();
 
     if (const int token = first - Tile::TOKENS + own_token;
-        token >= 0 && token < tokens && first_channel + offset < channels) {
+        token >= span.first && token < end && first_channel + offset < channels) {
       const auto sums = load<4>(&tiles[side ^ 1].sums[own_token][offset]);
 #pragma unroll
       for (int i = 0; i < 4; ++i) skipped[i] += sums[i];
       store(io.out[token] + moved, skipped);
     }
-    if (first >= tokens) break;
+    if (first >= end) break;
+    const int checkpoint = io.batch.checkpoint(lesser(first + Tile::TOKENS, end) - 1);
 #pragma unroll
     for (int i = 0; i < 4; ++i) skipped[i] = skip[i] * x[i];
-    if (first + Tile::TOKENS < tokens) fetch(first + Tile::TOKENS);
+    if (first + Tile::TOKENS < end) fetch(first + Tile::TOKENS);
 
     float sums[Tile::TOKENS / LANES];
 #pragma unroll
@@ -105,8 +112,9 @@ __global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperan
     }
 #pragma unroll
     for (int round = 0; round < Tile::TOKENS / LANES; ++round) tile.sums[round * LANES + part][row] = sums[round];
+    if (checkpoint) save(checkpoint);
   }
-  if (first_channel + row < channels) store(io.state[scanned] + 2 * part, state);
+  save(span.target);
 }
 
 }  // namespace bitlane

@@ -6,9 +6,12 @@
 namespace bitlane {
 
 struct ScanOperands {
-  Rows<float> out, state;
+  Rows<float> out;
+  Heads<float> states;
   Rows<const float> x, dt, a, b, c;
   const float *dt_bias, *d;
+  Batch batch;
+  alignas(8) int channels;
 };
 
 // b and c are slices of a projection, at any column.

@@ -1,6 +1,8 @@
-// top_k. Each block finds the best of its slice of the vocabulary, and the last to finish finds the best of those.
+// sample. The grid is (slices of the vocabulary, rows). Each block finds the best of its slice, and a row's last block to
+// finish finds the best of those, and draws.
 //
 // A candidate is one integer, its ordered score above its inverted id, so no two are equal. A thread owns OWNED.
+#include "common/draws.h"
 #include "gpu/layers/arrivals.h"
 #include "gpu/layers/operands.h"
 #include "gpu/layers/ranking.h"
@@ -8,7 +10,7 @@
 namespace bitlane {
 
 using Candidate = u64;  // zero for none
-constexpr int THREADS = 1024, KEPT = 64, GROUPS = 2 * KEPT, GROUP_THREADS = THREADS / GROUPS;
+constexpr int THREADS = 1024, KEPT = MAX_CANDIDATES, GROUPS = 2 * KEPT, GROUP_THREADS = THREADS / GROUPS;
 
 // How many of `count` candidates beat `mine`. Each run of GROUP_THREADS lanes works on one question together.
 BL_INLINE int rank_among(const Candidate* all, int count, Candidate mine) {
@@ -59,36 +61,64 @@ BL_INLINE int find_best(const Candidate (&own)[OWNED], Emit emit) {
   return lesser(count, KEPT);
 }
 
+// The first thread returns the token. `best` are in order.
+BL_INLINE int draw_token(const Draw& draw, const Candidate* best, int count) {
+  __shared__ float gaps[KEPT], shares[KEPT], weights[KEPT];
+  const float highest = score_of(best[0] >> 32);
+  if (const int i = threadIdx.x; i < count) {
+    const float gap = score_of(best[i] >> 32) - highest;
+    gaps[i] = gap, shares[i] = fast_exp(gap), weights[i] = fast_exp(gap / draw.temperature);
+  }
+  __syncthreads();
+  return threadIdx.x == 0 && is_finite(highest) ? ~u32(best[draw.choose(gaps, shares, weights, count)]) : NOT_FINITE;
+}
+
 template <int OWNED>
-__global__ void __launch_bounds__(THREADS) top_k(float* scores, int* ids, const float* logits, const float* penalties,
-                                                 Candidate* lists, int* arrivals, int vocabulary, int k) {
-  const auto id_of = [](int i) -> int { return (blockIdx.x * OWNED + i) * THREADS + threadIdx.x; };
+__global__ void __launch_bounds__(THREADS)
+    sample(int* out, Rows<float> all_logits, const Draw* draws, Candidate* lists, int* arrivals, int vocabulary) {
+  constexpr int SLICE = OWNED * THREADS;
+  __shared__ Candidate best[KEPT];
+  const int row = blockIdx.y;
+  float* const logits = all_logits[row];
+  lists += row * gridDim.x * KEPT;
   release_next_kernel();
+  const Draw draw = draws[row];  // the host wrote it
+  const u32* const mask = draw.mask(draws);
   wait_for_previous_kernel();
 
-  Candidate own[OWNED];
-#pragma unroll
-  for (int i = 0; i < OWNED; ++i) {
-    const int id = lesser(id_of(i), vocabulary - 1);
-    const Candidate candidate = Candidate(ordered(logits[id] - penalties[id])) << 32 | u32(~id);
-    own[i] = id_of(i) < vocabulary ? candidate : 0;
+  if (draw.adjustment_count) {
+    for (int i = threadIdx.x; i < draw.adjustment_count; i += THREADS)
+      if (const Adjustment adjustment = draw.adjustments(draws)[i]; adjustment.token / SLICE == blockIdx.x)
+        adjustment.apply(logits);
+    __syncthreads();
   }
+  const auto id_of = [](int i) -> int { return blockIdx.x * SLICE + i * THREADS + threadIdx.x; };
+  float scores[OWNED];
+#pragma unroll
+  for (int i = 0; i < OWNED; ++i) scores[i] = logits[lesser(id_of(i), vocabulary - 1)];
+  Candidate own[OWNED] = {};
+#pragma unroll
+  for (int i = 0; i < OWNED; ++i)
+    if (const int id = id_of(i); id < vocabulary)
+      own[i] = Candidate(ordered(mask ? masked(scores[i], mask, id) : scores[i])) << 32 | u32(~id);
+
   // Each list is rotated by its own amount, so that the heads of the lists fall into different groups.
   const auto keep = [&](int rank, Candidate candidate) {
     lists[blockIdx.x * KEPT + (rank + blockIdx.x) % KEPT] = candidate;
   };
   const int found = find_best(own, keep);
   if (threadIdx.x >= found && threadIdx.x < KEPT) keep(threadIdx.x, 0);
-  if (!is_last_to_arrive(arrivals, gridDim.x)) return;
+  if (!is_last_to_arrive(arrivals + row, gridDim.x)) return;
 
 #pragma unroll
   for (int i = 0; i < OWNED; ++i) {
     const int index = i * THREADS + threadIdx.x;
     own[i] = index < gridDim.x * KEPT ? lists[index] : 0;
   }
-  find_best(own, [&](int rank, Candidate candidate) {
-    if (rank < k) scores[rank] = score_of(candidate >> 32), ids[rank] = ~u32(candidate);
-  });
+  const int count = find_best(own, [&](int rank, Candidate candidate) { best[rank] = candidate; });
+  __syncthreads();
+  const int token = draw_token(draw, best, lesser(count, draw.top_k));
+  if (threadIdx.x == 0) out[row] = token;
 }
 
 }  // namespace bitlane

@@ -1,0 +1,139 @@
+"""A model's programs, and the ports through which they take and give their data.
+
+A step is two programs. The *body* takes a batch through the layers, and leaves its rows in the stream. The *head* picks
+rows from there, and makes their logits and their next tokens.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from bitlane import ops
+from bitlane.engine import sizes
+from bitlane.engine.budget import Budget
+from bitlane.engine.settings import Settings
+from bitlane.graph import Arenas, Placer, Plan, Program, fuse
+from bitlane.models.decoder import Decoder
+from bitlane.models.parameters import Use
+from bitlane.ops import Batch, Family, Node
+from bitlane.ops.batch import PAGE
+from bitlane.ops.sample import draws_size
+from bitlane.tensor import F32, I32, Role, Shape, Tensor, ceil_div
+
+log = logging.getLogger("bitlane")
+
+
+class Kind(NamedTuple):
+    family: Family | None  # of a body; None for a head
+    rows: int
+
+
+class Programs:
+    """Each is built at its first use, unless `build_all` came first."""
+
+    def __init__(self, decoder: Decoder, budget: Budget, settings: Settings, placer: Placer) -> None:
+        self._decoder, self._budget, self._fuses, self._placer = decoder, budget, settings.fuse, placer
+        self.first, self.last = budget.device_of(budget.needs[0]), budget.device_of(budget.needs[-1])
+        self.sizes: dict[Family | None, list[int]] = {
+            Family.PREFILL: sizes.prefill_sizes(min(budget.micro_batch, budget.pages * PAGE), gpu=self.last.is_gpu),
+            Family.DECODE: sizes.decode_sizes(budget.parallel),
+            None: sizes.decode_sizes(budget.logit_rows),
+        }
+        self._built: dict[Kind, Program] = {}
+        self._arenas, self._warned = Arenas(), False
+
+        bodies = [self.largest(family) for family in Family]
+        rows, logit_rows = max(body.rows for body in bodies), budget.logit_rows
+        self.batch_port = self.first.zeros((max(logit_rows, *map(self._batch_size, bodies)),), I32, Role.PORT)
+        self.stream = self.last.zeros((rows, decoder.settings.width), F32, Role.PORT)
+        # The rows to pick, and then their draws.
+        self.head_port = self.last.zeros((logit_rows + draws_size(logit_rows, decoder.vocabulary),), I32, Role.PORT)
+        self.logits = self.last.zeros((logit_rows, decoder.vocabulary), F32, Role.PORT)
+        # Where it can, the head leaves its tokens in the place of the next batch's.
+        self.chosen = self.batch_port if self.first is self.last else self.last.zeros((logit_rows,), I32, Role.PORT)
+        self._batches = {kind: self._batch(kind) for kind in self.kinds() if kind.family}
+
+    def kinds(self) -> Iterator[Kind]:
+        """The largest of each family first, as their arenas will do for the rest."""
+        return (Kind(family, rows) for family, listed in self.sizes.items() for rows in reversed(listed))
+
+    def largest(self, family: Family | None) -> Kind:
+        return Kind(family, self.sizes[family][-1])
+
+    def fitting(self, family: Family | None, rows: int, spans: int = 1) -> Kind:
+        if family is Family.PREFILL:
+            rows = max(rows, (spans - 1) * sizes.ROWS_A_PROMPT + 1)
+        return Kind(family, sizes.padded(rows, self.sizes[family]))
+
+    def batch(self, kind: Kind) -> Batch:
+        return self._batches[kind]
+
+    def __getitem__(self, kind: Kind) -> Program:
+        if kind not in self._built:
+            plan = self.plan(kind)
+            if any(device.must_compile(plan.steps_on(device)) for device in self._placer.devices):
+                self.build_all()  # side by side, so that no later step has to wait for a compiler
+            else:
+                self._link(kind, plan)
+        return self._built[kind]
+
+    def build_all(self) -> None:
+        plans = {kind: self.plan(kind) for kind in self.kinds() if kind not in self._built}
+        for device in self._placer.devices:
+            device.compile(step for plan in plans.values() for step in plan.steps_on(device))
+        for kind, plan in plans.items():
+            self._link(kind, plan)
+
+    def plan(self, kind: Kind) -> Plan:
+        return Plan(self.nodes(kind), self._placer, self.first if kind.family else self.last)
+
+    def nodes(self, kind: Kind) -> list[Node]:
+        with ops.trace() as nodes:
+            if kind.family:
+                self._trace_body(self.batch(kind))
+            else:
+                self._trace_head(kind.rows)
+        for node in nodes:
+            if isinstance(node, ops.Projection):
+                node.family = kind.family or Family.DECODE
+        return fuse(nodes, self._placer) if self._fuses else nodes
+
+    def _trace_body(self, batch: Batch) -> None:
+        *_, x = self._decoder.run(self._decoder.embed(batch.tokens), batch)
+        x.buffer.back_with(_start_of(self.stream, x.shape).buffer)
+
+    def _trace_head(self, rows: int) -> None:
+        vocabulary = self._decoder.vocabulary
+        port, logits = (
+            _start_of(self.head_port, (rows + draws_size(rows, vocabulary),)),
+            _start_of(self.logits, (rows, vocabulary)),
+        )
+        self._decoder.head(ops.get_rows(self.stream, port[:rows]), logits)
+        ops.sample(logits, port[rows:], _start_of(self.chosen, (rows,)))
+
+    def _spans(self, kind: Kind) -> int:
+        return kind.rows if kind.family is Family.DECODE else min(self._budget.parallel, sizes.prompts_in(kind.rows))
+
+    def _batch_size(self, kind: Kind) -> int:
+        pages = ceil_div(self._budget.context, PAGE) * self._budget.has(Use.CACHE)
+        return Batch.size(kind.rows, self._spans(kind), self._spans(kind) * pages)
+
+    def _batch(self, kind: Kind) -> Batch:
+        assert kind.family
+        return Batch(_start_of(self.batch_port, (self._batch_size(kind),)), kind.rows, self._spans(kind), kind.family)
+
+    def _link(self, kind: Kind, plan: Plan) -> None:
+        if plan.fallbacks and not self._warned:
+            self._warned = True
+            counts = Counter(f"{p.node.NAME} from {p.home} to {p.device}" for p in plan.fallbacks)
+            listed = ", ".join(f"{moved} x {count}" for moved, count in counts.items())
+            log.warning(f"some ops fall back ({listed}); `bitlane explain` says why, and --strict refuses")
+        self._built[kind] = Program(plan, self._arenas, stoppable=kind.family is Family.PREFILL)
+
+
+def _start_of(port: Tensor, shape: Shape) -> Tensor:
+    """As a buffer of its own, so that only this much travels to another device."""
+    part = Tensor.empty(shape, port.dtype)
+    return replace(part, buffer=replace(port.buffer, nbytes=part.nbytes))
