@@ -68,7 +68,7 @@ def from_pretrained(
     device = None if device is None else checked_device(device)
     file = read_gguf(resolve_model(path_or_hub_id))
     require_model(file)
-    p = Parameters(plain_layout(file), capacity=1)
+    p = Parameters(plain_layout(file))
     if p.keys.architecture not in MODEL_TYPES:
         raise BitlaneError(
             f"{file.path} has the architecture {p.keys.architecture!r:.40}, and from_pretrained knows "
