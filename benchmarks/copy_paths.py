@@ -7,11 +7,12 @@ import argparse
 import statistics
 from collections import defaultdict
 from dataclasses import replace
+from itertools import product
 
 from compare_models import BOUND
 
-from bitlane.engine import Settings, open_runner
-from bitlane.harness import bench
+from bitlane.engine import Model, Settings, open_runner
+from bitlane.harness.bench import Test, bench
 from bitlane.harness.check import nmse
 
 PATHS = ("tiled_transpose", "short_rows")
@@ -26,22 +27,25 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("-n", "--generate", type=int, default=128)
     parser.add_argument("-r", "--repetitions", type=int, default=3, help="in each of the two turns")
     args = parser.parse_args(arguments)
-    fused = Settings(device=args.device, threads=args.threads, context=max(args.prompt, args.generate), strict=True)
+    context = max(args.prompt, args.generate + 1)
+    fused = Settings(device=args.device, threads=args.threads, context=context, strict=True)
     variants = {"none": fused, "--no-fuse": replace(fused, fuse=False)}
     variants |= {f"--no-fuse --disable {path}": replace(fused, fuse=False, disabled=[path]) for path in PATHS}
-    runners = {flags: open_runner(args.model, settings) for flags, settings in variants.items()}
-    tests, rates, logits = [(args.prompt, 0), (0, args.generate)], defaultdict(list), {}
-    for flags in [*runners, *reversed(runners)]:
-        bench.fill(runners[flags], 0)
-        for test in tests:
-            rates[flags, test] += bench.bench(runners[flags], *test, 0, args.repetitions).samples_ts
-            logits[flags, test] = runners[flags].scores()
-    for (flags, test), actual in logits.items():
-        expected = logits["--no-fuse", test]
-        if not (nmse(actual, expected) <= BOUND if flags == "none" else actual.tobytes() == expected.tobytes()):
+    models = {flags: Model(open_runner(args.model, settings)) for flags, settings in variants.items()}
+    tests, rates, results = [Test(args.prompt, 0), Test(0, args.generate)], defaultdict(list), {}
+    for turn, order in enumerate([models, reversed(models)]):
+        for flags, test in product(order, tests):
+            results[flags, test] = bench(models[flags], test, args.repetitions, seed=turn)
+            rates[flags, test] += results[flags, test].samples_ts
+    for (flags, test), actual in results.items():
+        if flags == "none":  # it may have sampled other tokens
+            is_right = nmse(actual.logits, models["--no-fuse"].logits(actual.tokens)[-1]) <= BOUND
+        else:
+            is_right = actual.logits.tobytes() == results["--no-fuse", test].logits.tobytes()
+        if not is_right:
             raise SystemExit(f"the logits with the flags {flags!r} differ from those of --no-fuse")
     print(f"| Flags | pp{args.prompt} | tg{args.generate} |\n| --- | ---: | ---: |")
-    for flags in runners:
+    for flags in models:
         print(f"| {flags} | {' | '.join(f'{statistics.median(rates[flags, test]):,.1f}' for test in tests)} |")
 
 

@@ -28,7 +28,7 @@ def microseconds(device: Device, kind: str, m: int, k: int, most: int) -> Iterat
     x = device.upload(open_device("reference").download(problem.node.x), Role.PORT)
     out = device.zeros((most, m), F32, Role.PORT)
     for n in range(1, most + 1):
-        device.clear(out.buffer.address, out.nbytes)
+        device.write(out.buffer.address, np.zeros(out.shape, F32))
         nodes = [ops.MulMat(outs=(out[:n],), weights=(each,), x=x[:n]) for each in weights]
         program = Program(Plan(nodes, Placer([device])), arenas)
         _, *seconds = seconds_of_runs(program.run, device, 1 + RUNS)

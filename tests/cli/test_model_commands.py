@@ -51,7 +51,8 @@ def test_the_turns_of_a_chat_may_come_from_a_windows_file(bitlane, model):
 
 
 def test_model_output_is_never_markup(bitlane, model, monkeypatch):
-    monkeypatch.setattr(Model, "generate", lambda *args, **options: ["[red]a[/]\t:smile:\n", "\x1b[2J\r\x9b"])
+    pieces = "[red]a[/]\t:smile:\n", "\x1b[2J\r\x9b"
+    monkeypatch.setattr(Model, "generate", lambda *args, **options: (text for text in pieces))
     assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\x1b[2J\r\x9b\n"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\\x1b[2J\\x0d\\x9b\n"
@@ -85,20 +86,20 @@ def test_perplexity_scores_the_second_half_of_each_chunk(bitlane, model, data, m
 
 def test_explain_counts_what_is_off_the_device(bitlane, model):
     for graph in json.loads(bitlane("explain", *model, "--json").out).values():
-        assert (graph["nodes"], graph["off_device"], graph["splits"]) == (27, 0, 1)
-    ran = bitlane("explain", *model, "--disable", "top_k")
-    assert "decode: 27 nodes, 1 off cpu (top_k x 1), 2 splits" in ran.out
-    assert "not cpu: top_k: disabled" in ran.out
+        assert (graph["nodes"], graph["off_device"], graph["splits"]) == (28, 0, 1)
+    ran = bitlane("explain", *model, "--disable", "sample")
+    assert "decode: 28 nodes, 1 off cpu (sample x 1), 2 splits" in ran.out
+    assert "not cpu: sample: disabled" in ran.out
     assert ran.err.count("fall back") == 1
 
 
 def test_profile_accounts_for_every_node(bitlane, model, tmp_path):
     tables = json.loads(bitlane("profile", *model, "-p", 16, "--json", "--trace", tmp_path / "trace.json").out)
     for rows in tables.values():
-        assert sum(row["calls"] for row in rows) == 27
+        assert sum(row["calls"] for row in rows) == 28
         assert sum(row["share"] for row in rows) == pytest.approx(1)
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    assert sum(event["ph"] == "X" for event in events) == 2 * 27
+    assert sum(event["ph"] == "X" for event in events) == 2 * 28
 
 
 def test_the_manual_has_every_flag(data):
@@ -117,7 +118,7 @@ def test_devices_lists_each_kind(bitlane):
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["explain", "--strict", "--disable", "top_k"], "refuses node"),
+        (["explain", "--strict", "--disable", "sample"], "refuses node"),
         (["explain", "--disable", "nothing"], "no kernel 'nothing'"),
         (["run", "-p", "Hello there", "-c", 2], "the context 2"),
         (["run", "-p", "Hello", "-m", __file__], "GGUF"),

@@ -22,12 +22,12 @@ def forced(tokens, prompt_length, **options):
 def run_crowd(runner, tokens, others):
     """With a pool of four pages. Returns the requests that read `tokens`, each with its logits."""
     arrivals = {
-        0: [forced(tokens[:70], 3, repeatable=True), forced(others[:9], 2)],
-        2: [forced(tokens[:68], 50, repeatable=True), forced(others[:30], 20)],
+        0: [forced(tokens[:135], 50, repeatable=True), forced(others[:4], 2)],
+        1: [forced(tokens[:80], 63, repeatable=True), forced(others[:30], 20)],
         5: [forced(tokens[:104], 100)],
-        40: [forced(tokens[:135], 120), forced(tokens[:110], 108, repeatable=True), forced(tokens[:5], 1)],
+        40: [forced(tokens[:124], 120), forced(tokens[:110], 108, repeatable=True), forced(tokens[:5], 1)],
     }
-    engine, cancelled = Engine(runner), arrivals[2][1][0]
+    engine, cancelled = Engine(runner), arrivals[1][1][0]
     for turn in range(1000):
         for request, _ in arrivals.get(turn, ()):
             engine.add(request)

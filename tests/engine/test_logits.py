@@ -87,7 +87,7 @@ def test_fusion_leaves_few_nodes(load):
         ("qwen3", 25),
         ("qwen35", 25),
         ("qwen35-mixed", 25),
-        ("qwen35moe", 45),
+        ("qwen35moe", 41),
         ("lfm2", 22),
         ("mamba", 25),
     ],

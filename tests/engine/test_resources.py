@@ -97,6 +97,7 @@ def test_memory_is_level_over_many_requests(endless, prompt):
             next(replies[0], None), replies[1].close(), replies[2].wait()
         del replies
         model.logits([1])
+        gc.collect()  # which empties Python's own lists of spare tuples
         return tracemalloc.get_traced_memory()[0]
 
     tracemalloc.start()

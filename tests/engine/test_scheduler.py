@@ -142,10 +142,11 @@ def test_a_long_prompt_takes_turns_with_replies():
     device = Pretence(Limits(4, 512, 128, 100, 30))
     reply = device.add([1], 100)
     device.step(), device.step()
+    assert len(reply.tokens) == 1 + 1  # its next is being chosen
     long = device.add([2] * 2000, 1)
     for _ in range(20):
         device.step()
-    assert (len(reply.tokens), long.read) == (13, 1280)
+    assert (len(reply.tokens), long.read) == (1 + 1 + 10, 10 * 128)
 
 
 @pytest.mark.parametrize("slots", [0, 2])

@@ -5,6 +5,7 @@ from bitlane import ops
 from bitlane.backends import open_device
 from bitlane.harness.case import Inputs
 from bitlane.harness.check import link
+from bitlane.ops.batch import PAGE, Span
 from bitlane.tensor import F16
 
 
@@ -13,14 +14,18 @@ def attention_at_depth():
     """Links attention once on a device and once on `reference`. Returns, for each, a function from depth to result."""
 
     def program_on(device, drawn, tokens, heads, size, capacity):
-        on = Inputs(device, drawn)
-        position = on.array(np.zeros(1, np.int32))
-        keys, values = (on.normal(1, capacity, size, dtype=F16) for _ in range(2))
-        out, q = (on.normal(tokens, heads, size) for _ in range(2))
-        program = link([ops.Attention(out, q, keys, values, position, None)], device)
+        on, pages = Inputs(device, drawn), range(capacity // PAGE)
+        words = on.array(np.zeros(ops.Batch.size(tokens, 1, len(pages)), np.int32))
+        batch = ops.Batch(words, tokens, 1, ops.Family.DECODE if tokens == 1 else ops.Family.PREFILL)
+        keys, values = (on.normal(len(pages), 1, PAGE, size, dtype=F16) for _ in range(2))
+        with ops.trace() as nodes:
+            out = ops.attention(on.normal(tokens, heads, size), keys, values, batch)
+        out.buffer.back_with(on.normal(*out.shape).buffer)
+        program = link(nodes, device)
 
         def run(depth):
-            device.write(position.buffer.address, np.array([depth], np.int32))
+            encoded = batch.encode([0] * tokens, [Span(depth, tokens, pages[::-1])])
+            device.write(words.buffer.address, np.array(encoded, np.int32))
             program.run()
             return device.download(out)
 

@@ -83,7 +83,7 @@ class Rocm:
     def hipMemsetD8Async(self, to, value: ctypes.c_uint8, nbytes, stream):
         self.enqueue(stream, lambda: ctypes.memset(to, value, nbytes))
 
-    def hipMemcpyDtoDAsync(self, to, source, nbytes, stream):
+    def hipMemcpyHtoDAsync(self, to, source, nbytes, stream):
         self.enqueue(stream, lambda: ctypes.memmove(to, source, nbytes))
 
     def hipStreamCreateWithFlags(self, out, flags):
@@ -184,7 +184,7 @@ class Rocm:
         self.enqueue(self.objects[handle]["stream"], run)
 
     hipFree = hipGraphDestroy = hipGraphExecDestroy = hipEventDestroy = destroy
-    hipMemcpyHtoDAsync = hipMemcpyDtoHAsync = hipMemcpyDtoDAsync
+    hipMemcpyDtoHAsync = hipMemcpyHtoDAsync
 
     def call(self, name, words):
         try:

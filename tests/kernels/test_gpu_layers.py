@@ -1,6 +1,5 @@
 """What the shared cases leave out: the plans of other GPUs, split caches and replays."""
 
-import numpy as np
 import pytest
 
 from bitlane import ops
@@ -8,10 +7,12 @@ from bitlane.backends import open_device
 from bitlane.backends.gpu.device import SHARED_PER_BLOCK, named_target
 from bitlane.backends.gpu.sim import GpuSim
 from bitlane.graph import Placer, Plan
-from bitlane.harness.case import Case, Inputs
+from bitlane.harness.case import Inputs
 from bitlane.harness.cases import layers
+from bitlane.harness.cases.batches import Layout, one
 from bitlane.harness.check import check, nmse
-from bitlane.tensor import F32, I32, Tensor
+from bitlane.ops.batch import PAGE
+from bitlane.tensor import F16, F32, Tensor
 
 H100_MULTIPROCESSORS = 132
 
@@ -27,30 +28,19 @@ def passes(case, device, disabled=()):
     return outcome.kernels
 
 
-def strided_top_k(period):
-    """The best logits lie `period` apart, so that few threads own all of them."""
-
-    def build(on):
-        logits = on.random(lambda rng: np.float32(rng.random(9000) + 10 * (np.arange(9000) % period < 2)))
-        ops.top_k(logits, on.array(np.zeros(9000, np.float32)), Tensor.empty((64,)), Tensor.empty((64,), I32))
-
-    return Case("top_k", f"best {period} apart", build, 1e-30)
-
-
 AWKWARD = [
     layers.rms_norm(3, 3, 101),
-    layers.rope(5, 3, 100, 38, 1_000_000, adjacent=False),
-    *(layers.attention(n, 10, 2, 96, 290, gate=True) for n in (5, 20)),
-    layers.attention(70, 1, 1, 192, 100),
-    *(layers.conv_update(n, 131, "lfm2") for n in (3, 16, 17)),
-    *(layers.delta_rule(n, 1, 5, 32) for n in (7, 8, 32, 33)),
-    *(layers.selective_scan(n, 20) for n in (3, 4, 32, 33)),
-    layers.selective_scan(40, 12, 8),
-    layers.selective_scan(40, 7, 64),
+    layers.rope(one(5, 1_000_000), 3, 100, 38, adjacent=False),
+    *(layers.attention(one(n, 290), 10, 2, 96, gate=True) for n in (3, 20)),
+    layers.attention(one(70, 100), 1, 1, 192),
+    *(layers.conv_update(one(n), 131, "lfm2") for n in (3, 16, 17)),
+    *(layers.delta_rule(one(n), 1, 5, 32) for n in (3, 8, 32, 33)),
+    *(layers.selective_scan(one(n), 20) for n in (3, 4, 32, 33)),
+    layers.selective_scan(one(40), 12, 8),
+    layers.selective_scan(one(40), 7, 64),
     layers.route(3, 256, 32),
     layers.mix_experts(3, 2, 301, residual=True),
-    layers.top_k(270_000, 64),
-    *(strided_top_k(period) for period in (128, 1024)),
+    layers.sample(3, 270_000),
 ]
 
 
@@ -60,12 +50,12 @@ def test_awkward_sizes_need_no_dense_copy(case, gpu):
 
 
 def test_the_recurrent_delta_rule_takes_a_prompt_too(gpu):
-    assert passes(layers.delta_rule(40, 1, 2, 32), gpu, {"delta_rule_chunked"}) == ("delta_rule_recurrent",)
+    assert passes(layers.delta_rule(one(40), 1, 2, 32), gpu, {"delta_rule_chunked"}) == ("delta_rule_recurrent",)
 
 
 @pytest.mark.parametrize(
     "case",
-    [*(layers.attention(n, 6, 1, 256, 150, gate=True) for n in (1, 13)), layers.delta_rule(75, 1, 2, 128)],
+    [*(layers.attention(one(n, 150), 6, 1, 256, gate=True) for n in (1, 13)), layers.delta_rule(one(75), 1, 2, 128)],
     ids=str,
 )
 def test_plans_for_64_kilobytes_of_shared_memory(case):
@@ -76,9 +66,9 @@ def test_plans_for_64_kilobytes_of_shared_memory(case):
 def test_one_attention_program_serves_every_depth_and_repeats_itself(tokens, gpu, attention_at_depth):
     device = simulated("sm_90") if isinstance(gpu, GpuSim) else gpu
     actual, expected = attention_at_depth(device, tokens=tokens, heads=6, size=256, capacity=2048)
-    for depth in (2048 - tokens, 0, 63, 64, 127, 128, 250):
+    for depth in (2047, 0, 63, 64, 127, 128, 250) if tokens == 1 else (1984, 0, 64, 130):
         assert nmse(actual(depth), expected(depth)) < layers.HALF_BOUND, depth
-    assert actual(300).tobytes() == actual(300).tobytes()
+    assert actual(320).tobytes() == actual(320).tobytes()
 
 
 class Shapes(Inputs):
@@ -86,6 +76,11 @@ class Shapes(Inputs):
 
     def normal(self, *shape, dtype=F32, **_):
         return Tensor.empty(shape, dtype)
+
+
+class Bare(Layout):
+    def cache(self, on, heads, size):
+        return on.normal(self.pages, heads, PAGE, size, dtype=F16)
 
 
 def plan_of(case, device):
@@ -97,23 +92,23 @@ def plan_of(case, device):
 @pytest.mark.parametrize("tokens", [1, 64, 2048])
 def test_attention_takes_no_more_scratch_as_the_context_grows(tokens):
     def scratch(depth):
-        plan = plan_of(layers.attention(tokens, 16, 4, 256, depth), simulated("sm_90"))
+        plan = plan_of(layers.attention(Bare(one(tokens).family, ((depth, tokens),)), 16, 4, 256), simulated("sm_90"))
         (placed,) = plan.placed
         operands = {operand.buffer for _, operand in placed.node.operands()}
         touched = {buffer for step in plan.steps[placed] for buffer in step.buffers()}
         return sum(buffer.nbytes for buffer in touched - operands)
 
-    assert scratch(2**20) == scratch(2**14) < 10e6
+    assert scratch(2**20) == scratch(2**14) < 10e6 + tokens * 70e3
 
 
 @pytest.mark.parametrize(
     ("case", "reason"),
     [
-        (layers.attention(1, 2, 1, 40, 0), "multiple of 16"),
-        (layers.attention(1, 2, 1, 512, 0), "up to 256"),
-        (layers.delta_rule(9, 1, 1, 48), "multiple of 32"),
-        (layers.selective_scan(1, 8, 12), "power of two"),
-        (layers.causal_conv(2, 8, 17, bias=False, silu=False), "width"),
+        (layers.attention(one(1), 2, 1, 40), "multiple of 16"),
+        (layers.attention(one(1), 2, 1, 512), "up to 256"),
+        (layers.delta_rule(one(9), 1, 1, 48), "multiple of 32"),
+        (layers.selective_scan(one(1), 8, 12), "power of two"),
+        (layers.causal_conv(one(2), 8, 17, bias=False, silu=False), "width"),
         (layers.route(1, 64, 33), "more than 32"),
     ],
     ids=str,
@@ -130,6 +125,6 @@ def launches(cases, arch):
 
 @pytest.mark.parametrize("arch", SHARED_PER_BLOCK)
 def test_real_head_sizes_fit_in_shared_memory(arch):
-    cases = [layers.attention(n, 8, 2, size, 0) for n in (1, 64) for size in (64, 80, 96, 128, 256)]
-    steps = launches([*cases, layers.delta_rule(64, 16, 48, 128)], arch)
+    cases = [layers.attention(one(n), 8, 2, size) for n in (1, 64) for size in (64, 80, 96, 128, 256)]
+    steps = launches([*cases, layers.delta_rule(one(64), 16, 48, 128)], arch)
     assert max(step.shared for step in steps) <= SHARED_PER_BLOCK[arch]

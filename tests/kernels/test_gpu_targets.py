@@ -19,9 +19,10 @@ from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.gpu.rtc import amd_options
 from bitlane.backends.gpu.sim import GpuSim
 from bitlane.backends.native import KERNEL_SOURCES
-from bitlane.engine import Settings, buckets, open_runner
+from bitlane.engine import Settings, open_runner
 from bitlane.harness.case import Inputs
 from bitlane.harness.cases import copies, layers, weights
+from bitlane.harness.cases.batches import one
 from bitlane.harness.check import check, link
 from bitlane.tensor import I32, U8, Tensor
 
@@ -56,8 +57,7 @@ def launched(target):
     with mock.patch.multiple(GpuSim, link=record, must_compile=lambda *_: False):
         for model in MODELS:
             open_runner(model, Settings(device=device.name, context=192, fuse=False))  # one token, and all
-            runner = open_runner(model, Settings(device=device.name, context=192))
-            steps += (step for size in buckets.every_size(192) for step in runner.plan(size).steps_on(device))
+            open_runner(model, Settings(device=device.name, context=4096, micro_batch=192)).build(every_size=True)
         for case in CASES:
             link(Inputs(device, []).build(case), device)
     steps.append(device.stream_read(Tensor.empty((2**18,), I32))[0])
@@ -181,7 +181,7 @@ def test_the_transpose_tile_is_padded(target):
         (weights.product("Q4_K", 83, 512, 5), "mat_vec"),
         (weights.product("Q4_K", 83, 512, 9), "blas"),
         (weights.indexed("Q4_K", 6, 2, 40, 256, 70), "mat_mat"),
-        (layers.attention(13, 6, 1, 256, 150, gate=True), "attention_prompt"),
+        (layers.attention(one(13, 150), 6, 1, 256, gate=True), "attention_prompt"),
     ],
     ids=str,
 )

@@ -144,7 +144,7 @@ def test_qwen35_runs_with_its_conv_state_on_the_dsp(micro_batch, data):
     decode = explain.explain(runner)["decode"]
     on_dsp = [row for row in decode["placement"] if row["device"] == "hexagon"]
     assert on_dsp == [row for row in decode["placement"] if row["node"].startswith(("concat(", "copy("))]
-    assert [row["kernel"] for row in on_dsp] == ["short_rows"] * 6  # two in each of three delta-net layers
+    assert [row["kernel"] for row in on_dsp] == ["block_copy", "short_rows"] * 3  # in each delta-net layer
     assert decode["splits"] > 6
 
 

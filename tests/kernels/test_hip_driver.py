@@ -51,4 +51,4 @@ def test_launches_and_blas_calls_on_a_second_gpu():
 
 def test_profile_times_each_kernel_inside_a_graph(data):
     done = bitlane("profile", "-m", data / "llama.gguf", "--device", "hip", "--strict", "-ub", "1")
-    assert done.returncode == 0 and re.search(r"top_k +\| hip:0 +\| 1 +\| 1\.000", done.stdout), done
+    assert done.returncode == 0 and re.search(r"sample +\| hip:0 +\| 1 +\| 1\.000", done.stdout), done

@@ -4,9 +4,9 @@ import math
 import statistics
 import time
 from dataclasses import dataclass
-from itertools import count
 
 import numpy as np
+from numpy.random import Generator
 
 from bitlane.engine import Model
 from bitlane.engine.request import Request
@@ -14,9 +14,8 @@ from bitlane.engine.scheduler import REWRITTEN_TOKENS
 from bitlane.engine.sequence import LONGEST_LEAD
 from bitlane.errors import BitlaneError
 from bitlane.ops.batch import PAGE
-from bitlane.tensor import round_up
-
-_fresh_seeds = count(1 << 32)  # for prompts that nothing has been cached of
+from bitlane.tensor import Array, round_up
+from bitlane.text.sampling import Sampler, Sampling
 
 
 @dataclass(frozen=True)
@@ -41,6 +40,7 @@ class Test:
 class Result:
     samples_ts: list[float]  # over all the sequences
     tokens: list[int]  # that the last run read for its last sequence
+    logits: Array  # after them
 
     @property
     def avg_ts(self) -> float:
@@ -51,38 +51,47 @@ class Result:
         return statistics.stdev(self.samples_ts) if len(self.samples_ts) > 1 else 0.0
 
 
-def random_tokens(model: Model, length: int, seed: int | None = None) -> list[int]:
-    random = np.random.default_rng(next(_fresh_seeds) if seed is None else seed)
+def random_tokens(model: Model, length: int, seed: int | Generator | None = None) -> list[int]:
+    """With no seed, the model has not seen them."""
+    random = np.random.default_rng(seed)
     return list(random.integers(model._runner.decoder.vocabulary, size=length).tolist())
 
 
-def bench(model: Model, test: Test, repetitions: int) -> Result:
+def bench(model: Model, test: Test, repetitions: int, seed: int | None = None) -> Result:
+    """With a seed, which a model must not be given twice, the runs read the same tokens."""
     limits = model._runner.limits
     if limits.pages * PAGE < test.n_parallel * round_up(test.context, PAGE) or 0 < limits.slots <= test.n_parallel:
         raise BitlaneError(f"the sequences of {test} do not fit in memory together; lower -npl or -d")
-    pasts = [random_tokens(model, test.n_depth, seed) for seed in range(test.n_parallel)]
+    random = np.random.default_rng(seed)
+    pasts = [random_tokens(model, test.n_depth, index) for index in range(test.n_parallel)]
     if test.n_depth:  # this leaves a state at the last page of each
-        _read(model, pasts, REWRITTEN_TOKENS + 1)
+        _read(model, pasts, REWRITTEN_TOKENS + 1, random)
     runs = [
-        _read(model, pasts, test.n_prompt) if test.n_prompt else _generate(model, pasts, test.n_gen)
+        _read(model, pasts, test.n_prompt, random) if test.n_prompt else _generate(model, pasts, test.n_gen, random)
         for _ in range(1 + repetitions)
     ]
-    return Result([rate for rate, _ in runs[1:]], runs[-1][1].tokens[:-1])
+    logits = model._runner.logits_of_choice(test.n_parallel - 1 if test.n_gen else 0)
+    return Result([rate for rate, _ in runs[1:]], runs[-1][1].tokens[:-1], logits)
 
 
-def _read(model: Model, pasts: list[list[int]], length: int) -> tuple[float, Request]:
+def _read(model: Model, pasts: list[list[int]], length: int, random: Generator) -> tuple[float, Request]:
     """Up to the first token. What has to be read again of a past counts too."""
-    requests = [Request(tokens=past + random_tokens(model, length), limit=len(past) + length + 1) for past in pasts]
+    prompts = [past + random_tokens(model, length, random) for past in pasts]
+    requests = [Request(tokens=prompt, limit=len(prompt) + 1) for prompt in prompts]
     started = time.perf_counter()
     model._worker.submit(*requests)
     seconds = _finish(model, requests) - started
     return sum(request.prompt_length - request.resumed for request in requests) / seconds, requests[-1]
 
 
-def _generate(model: Model, pasts: list[list[int]], steps: int) -> tuple[float, Request]:
+def _generate(model: Model, pasts: list[list[int]], steps: int, random: Generator) -> tuple[float, Request]:
     """With the default sampling. The sequences are paused after their prompts, so that all start together."""
-    prompts = [list(past) or random_tokens(model, 1) for past in pasts]
-    requests = [Request(tokens=p, limit=len(p) + 1 + steps, taken=len(p) - LONGEST_LEAD) for p in prompts]
+    prompts = [list(past) or random_tokens(model, 1, random) for past in pasts]
+    samplers = [Sampler(Sampling(seed=int(random.integers(2**32)))) for _ in prompts]
+    requests = [
+        Request(tokens=prompt, limit=len(prompt) + 1 + steps, taken=len(prompt) - LONGEST_LEAD, sampler=sampler)
+        for prompt, sampler in zip(prompts, samplers, strict=True)
+    ]
     model._worker.submit(*requests)
     for request in requests:
         model._worker.wait(request, request.texts.__len__)

@@ -107,7 +107,7 @@ class Sampler:
 def logprob_of(token: int, logits: Array, alternatives: int) -> Logprob:
     gaps = logits - logits.max()
     total = math.log(np.exp(gaps).sum(dtype=np.float64))
-    best = best_ids(gaps, alternatives) if alternatives else []
+    best = best_ids(gaps, int(alternatives)) if alternatives else []
     return Logprob(token, float(gaps[token]) - total, {int(id): float(gaps[id]) - total for id in best})
 
 
