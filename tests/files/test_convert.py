@@ -1,10 +1,14 @@
 import errno
+import json
+import signal
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
 from ml_dtypes import bfloat16
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from bitlane.errors import BitlaneError
 from bitlane.files.convert import convert
@@ -20,7 +24,7 @@ def out(tmp_path):
 
 
 def converted(folder, out, type="F16"):
-    convert(folder, out, type)
+    convert(folder, out, type, force=True)
     return read_gguf(out)
 
 
@@ -56,9 +60,74 @@ def test_rows_that_blocks_do_not_divide_stay_f16(checkpoint, out):
     assert (stored["blk.0.ffn_up.weight"].type, stored["blk.0.ffn_down.weight"].type) == ("Q4_0", "F16")
 
 
-def test_tied_output_is_left_out(checkpoint, out):
+@pytest.mark.parametrize("dropped", ["", "lm_head.weight", "model.embed_tokens.weight"])
+def test_tied_output_is_left_out(checkpoint, out, llama, dropped):
     checkpoint.config["tie_word_embeddings"] = True
-    assert "output.weight" not in converted(checkpoint.save(), out).stored
+    checkpoint.tensors["lm_head.weight"] = checkpoint.tensors["model.embed_tokens.weight"]
+    checkpoint.tensors.pop(dropped, None)
+    stored = converted(checkpoint.save(), out).stored
+    assert "output.weight" not in stored
+    np.testing.assert_array_equal(stored["token_embd.weight"].blocks, llama.stored["token_embd.weight"].blocks)
+
+
+def test_a_head_that_differs_is_kept_although_it_is_said_to_be_tied(checkpoint, out, llama):
+    checkpoint.config["tie_word_embeddings"] = True
+    head = converted(checkpoint.save(), out).stored["output.weight"]
+    np.testing.assert_array_equal(head.blocks, llama.stored["output.weight"].blocks)
+
+
+@pytest.mark.parametrize(
+    ("outlier", "type", "cause"),
+    [
+        (1e5, "F16", "Q8_0"),
+        (-1e6, "Q4_0", "Q8_0"),
+        (1e8, "Q8_0", "BF16"),
+        (np.nan, "Q8_0", "NaN"),
+        (np.inf, "F16", "NaN"),
+    ],
+)
+def test_nothing_infinite_is_written(checkpoint, out, outlier, type, cause):
+    name = "model.layers.2.mlp.down_proj.weight"
+    checkpoint.tensors[name] = checkpoint.tensors[name].copy()
+    checkpoint.tensors[name][3, 40] = outlier
+    with pytest.raises(BitlaneError, match=f"{name} .*{cause}"):
+        convert(checkpoint.save(), out, type)
+    if cause == "Q8_0":
+        kept = values(converted(checkpoint.folder, out, cause).stored["blk.2.ffn_down.weight"])[3, 40]
+        assert kept == pytest.approx(outlier, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("in_generation_config", "ends"), [(None, {1, 7, 8}), ([3, 4, 5, 6], {1, 3, 4, 5, 6}), (9, {1, 9})]
+)
+def test_a_reply_ends_where_transformers_ends_it(checkpoint, out, in_generation_config, ends):
+    checkpoint.config["eos_token_id"] = [7, 8]
+    (checkpoint.save() / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config}))
+    tokenizer = GgufTokenizer.from_metadata(converted(checkpoint.folder, out).metadata)
+    assert (tokenizer.eos_id, tokenizer.end_ids) == (1, ends)
+
+
+@pytest.mark.parametrize("has_settings", [True, False])
+def test_template_files_win(checkpoint, out, has_settings):
+    folder = checkpoint.save()
+    (folder / "chat_template.jinja").write_bytes("né\r\nw".encode("utf-8-sig"))
+    (folder / "additional_chat_templates").mkdir()
+    (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
+    if not has_settings:
+        (folder / "tokenizer_config.json").unlink()
+    metadata = converted(folder, out).metadata
+    assert (metadata["tokenizer.chat_template"], metadata["tokenizer.chat_template.tool_use"]) == ("né\nw", "tools")
+
+
+def test_normalizer_opening_token_and_stripping_are_kept(checkpoint, out):
+    source = checkpoint.tokenizer
+    source.normalizer = normalizers.Sequence([normalizers.NFC()])
+    source.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    source.add_special_tokens([AddedToken("<l>", lstrip=True), AddedToken("<r>", rstrip=True)])
+    text = "cafe\N{COMBINING ACUTE ACCENT}  <l> the <r>\n cat"
+    assert (
+        GgufTokenizer.from_metadata(converted(checkpoint.save(), out).metadata).encode(text) == source.encode(text).ids
+    )
 
 
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
@@ -92,15 +161,20 @@ def test_byte_level_vocabulary(checkpoint, out):
     assert tokenizer.encode(SAMPLE + "</s>") == checkpoint.tokenizer.encode(SAMPLE + "</s>").ids
 
 
-def test_sentencepiece_vocabulary(checkpoint, out):
+@pytest.mark.parametrize("scheme", [None, "always", "first", "never"])
+def test_sentencepiece_vocabulary(checkpoint, out, scheme):
     merges = [("a", "t"), ("c", "a"), ("▁", "c"), ("▁c", "at")]
     tokens = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *"▁cat", *map("".join, merges)]
     source = Tokenizer(models.BPE({token: id for id, token in enumerate(tokens)}, merges, byte_fallback=True))
-    source.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    if scheme:
+        source.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+    else:
+        source.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     source.add_special_tokens(tokens[:2])
     checkpoint.tokenizer = source
     tokenizer = GgufTokenizer.from_metadata(converted(checkpoint.save(), out).metadata)
-    assert tokenizer.encode(SAMPLE) == source.encode(SAMPLE).ids
+    for text in (SAMPLE, "cat</s>cat", " cat</s> cat"):
+        assert tokenizer.encode(text) == source.encode(text).ids
 
 
 @pytest.mark.parametrize(
@@ -112,6 +186,10 @@ def test_sentencepiece_vocabulary(checkpoint, out):
         (lambda c: c.config.update(vocab_size=999), r"shape \(999, 64\)"),
         (lambda c: c.tensors.pop("model.norm.weight"), "lacks the tensor model.norm.weight"),
         (lambda c: c.tensors.update({"q_proj.bias": np.ones(3)}), "biases"),
+        (lambda c: c.tensors.update({"model.layers.0.self_attn.q_norm.weight": np.ones(3)}), "q_norm"),
+        (lambda c: c.config.update(partial_rotary_factor=0.5), "partial_rotary_factor"),
+        (lambda c: c.config.update(rms_norm_eps=float("nan")), "epsilon is nan"),
+        (lambda c: setattr(c.tokenizer, "normalizer", normalizers.Lowercase()), "normalizer .*Lowercase"),
         (
             lambda c: setattr(c.tokenizer, "pre_tokenizer", pre_tokenizers.Split(Regex("x"), "isolated")),
             "unknown pre-tokenizer",
@@ -157,5 +235,23 @@ def test_an_interruption_keeps_the_old_file(checkpoint, out, monkeypatch, fault,
     out.write_bytes(b"old")
     monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", fail)
     with pytest.raises(raised):
-        convert(checkpoint.save(), out, "F16")
+        convert(checkpoint.save(), out, "F16", force=True)
     assert {path.name: path.read_bytes() for path in out.parent.iterdir()} == {out.name: b"old"}
+
+
+def test_only_force_overwrites(checkpoint, out):
+    written = converted(checkpoint.save(), out).path.read_bytes()
+    with pytest.raises(BitlaneError, match=r"exists.*--force"):
+        convert(checkpoint.folder, out, "Q4_0")
+    assert out.read_bytes() == written != converted(checkpoint.folder, out, "Q4_0").path.read_bytes()
+
+
+def test_sigterm_leaves_no_file(checkpoint, out):
+    script = (
+        "import gguf, signal; from bitlane.cli import main;"
+        "gguf.GGUFWriter.write_tensor_data = lambda *_: signal.raise_signal(signal.SIGTERM); main()"
+    )
+    assert (
+        subprocess.run([sys.executable, "-c", script, "convert", checkpoint.save(), out]).returncode == -signal.SIGTERM
+    )
+    assert not list(out.parent.iterdir())

@@ -6,6 +6,7 @@ import gguf
 import numpy as np
 import pytest
 
+import bitlane as bl
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import read_gguf, require_model
 
@@ -233,3 +234,41 @@ def test_fuzzed_headers_open_or_are_refused(shards):
         else:
             assert all(stored.blocks.size < len(data) for stored in file.stored.values())
     assert 500 < refused < 1500
+
+
+@pytest.mark.parametrize("change", [lambda path: os.truncate(path, 10), lambda path: write(path, alignment=64)])
+def test_a_file_that_changes_after_opening_is_refused(path, change):
+    file = read_gguf(write(path))
+    packed = file.tensors["t1"].dequantize()
+    change(path)
+    for read in (file.tensors["t4"].dequantize, file.tensors["t4"].to_blocks, lambda: file.stored["t4"].blocks):
+        with pytest.raises(BitlaneError, match="changed after it was opened"):
+            read()
+    np.testing.assert_array_equal(file.tensors["t1"].dequantize(), packed)
+
+
+def test_a_file_that_is_replaced_stays_readable(path):
+    file = read_gguf(write(path))
+    write(path.with_name("new"), {}).replace(path)
+    assert_clean(file)
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_a_loaded_model_does_without_its_file(data, path, device):
+    path.write_bytes((data / "qwen35-mixed.gguf").read_bytes())
+    model = bl.load(path, device=device, context=64, threads=1)
+    expected = model.logits([1, 2, 3])
+    os.truncate(path, 0)
+    np.testing.assert_array_equal(model.logits([1, 2, 3]), expected)
+
+
+@pytest.mark.parametrize("name", ["a\0.gguf", "~\0/a.gguf", "\ud800.gguf"])
+def test_a_path_that_cannot_be_one(name):
+    assert "which no path can" in refusal(name)
+
+
+@pytest.mark.parametrize(
+    ("arch", "tensor"), [("dflash", "blk.0.attn_q.weight"), ("qwen35", "blk.4.nextn.enorm.weight")]
+)
+def test_a_drafter_is_no_model(path, arch, tensor):
+    assert "a drafter" in refusal(write(path, {tensor: TENSORS["t0"]}, arch=arch))

@@ -21,6 +21,7 @@ SINGLES = [
     "big-Q8_0.gguf",
 ]
 COMPANIONS = ["README.md", "mmproj-F16.gguf", "imatrix.gguf"]
+COMPANIONS += ["dflash-m-F16.gguf", "eagle3-m-F16.gguf", "m-DSpark-F16.gguf", "mtp-m-F16.gguf", "MTP/m-F16.gguf"]
 
 
 class FakeHub:
@@ -29,7 +30,7 @@ class FakeHub:
     def __init__(self, cache):
         self.cache = cache
         self.files = dict.fromkeys(SHARDS + SINGLES + COMPANIONS, b"")
-        self.downloaded = []
+        self.downloaded, self.revision = [], "0" * 40
         self.listing_fault = self.download_fault = None
 
     def model_info(self, id, timeout):
@@ -41,7 +42,10 @@ class FakeHub:
         if self.download_fault:
             raise self.download_fault
         self.downloaded.append(name)
-        path = self.cache / f"models--{id.replace('/', '--')}" / "snapshots" / ("0" * 40) / name
+        root = self.cache / f"models--{id.replace('/', '--')}"
+        (root / "refs").mkdir(parents=True, exist_ok=True)
+        (root / "refs" / "main").write_text(self.revision)
+        path = root / "snapshots" / self.revision / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(self.files[name])
         return str(path)
@@ -75,6 +79,7 @@ def refusal(name):
     ("quant", "files"),
     [
         ("Q4_K_M", ["m-Q4_K_M.gguf"]),
+        ("", ["m-Q4_K_M.gguf"]),
         ("q4_k_xl", ["m-UD-Q4_K_XL.gguf"]),
         ("F16", ["m.f16.gguf"]),
         ("BF16", SHARDS),
@@ -93,9 +98,10 @@ def test_the_only_model_needs_no_quant(hub):
 
 def test_lists_the_choices(hub):
     everything = ", ".join(sorted([SHARDS[0], *SINGLES]))
-    assert refusal("owner/repo").endswith(f"one of: {everything}")
     assert refusal("owner/repo:Q4_K").endswith(f"one of: {everything}")
     assert refusal("owner/repo:Q8_0").endswith("one of: big-Q8_0.gguf, m-Q8_0.gguf")
+    del hub.files["m-Q4_K_M.gguf"]
+    assert "has 6 models" in refusal("owner/repo")
     assert not hub.downloaded
 
 
@@ -141,8 +147,27 @@ def test_the_default_model_is_converted_once(hub, checkpoint, tmp_path):
     assert "F16, Q8_0, Q4_0" in refusal(f"{DEFAULT_MODEL}:Q4_K_M")
 
 
+def test_a_new_revision_is_converted_again(hub, checkpoint):
+    hub.serve(checkpoint.save())
+    old = resolve_model("owner/repo")
+    checkpoint.config["max_position_embeddings"], hub.revision = 77, "1" * 40
+    hub.serve(checkpoint.save())
+    new = resolve_model("owner/repo")
+    assert read_gguf(new).metadata["llama.context_length"] == 77 and not old.exists()
+    hub.disconnect()
+    assert resolve_model("owner/repo") == new
+
+
+def test_a_conversion_outlives_its_source(hub, tmp_path, caplog):
+    earlier = tmp_path / "cache" / "models" / "owner--repo-Q8_0.gguf"
+    earlier.parent.mkdir(parents=True)
+    earlier.touch()
+    hub.disconnect()
+    assert resolve_model("owner/repo") == earlier and "may be out of date" in caplog.text
+
+
 def test_another_architecture_is_refused_before_its_weights_are_fetched(hub, checkpoint):
     checkpoint.config["model_type"] = "qwen3_5"
     hub.serve(checkpoint.save())
     assert "'qwen3_5'" in refusal("owner/repo")
-    assert hub.downloaded == ["config.json"]
+    assert set(hub.downloaded) == {"config.json"}

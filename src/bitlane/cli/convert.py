@@ -11,6 +11,7 @@ def convert(
     source: Annotated[str, Argument(metavar="HUB_ID_OR_FOLDER", help="A llama-architecture checkpoint.")],
     out: Annotated[str, Argument(metavar="OUT.gguf")],
     type: Annotated[str, Option("--type", "--outtype", help=", ".join(files.FILE_TYPES))] = "Q8_0",
+    force: Annotated[bool, Option("--force", help="Overwrite OUT.gguf.")] = False,
 ) -> None:
     """Convert safetensors weights to a GGUF file."""
-    files.convert(source, out, type)
+    files.convert(source, out, type, force=force)

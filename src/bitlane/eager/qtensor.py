@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,10 +24,12 @@ class QTensor:
 
     __module__ = "bitlane"  # so that a pickle holds public names only
 
-    def __init__(self, blocks: Array, type: str, shape: Shape, device: Device) -> None:
-        """Private: `blocks` must not change, as they are packed only at their first use."""
+    def __init__(
+        self, blocks: Array, type: str, shape: Shape, device: Device, check: Callable[[], object] = bool
+    ) -> None:
+        """Private. `blocks` are packed only at their first use, and `check` raises if they have changed by then."""
         self._type, self._shape, self._device = type, shape, device
-        self._blocks: Array | None = blocks
+        self._unpacked: tuple[Array, Callable[[], object]] | None = blocks, check
         self._blocks_shape = blocks.shape
 
     @classmethod
@@ -92,6 +95,15 @@ class QTensor:
         program.run()
         return device.download(out).reshape(self.shape)
 
+    @property
+    def _blocks(self) -> Array | None:
+        """Until they are packed."""
+        if (unpacked := self._unpacked) is None:
+            return None
+        blocks, check = unpacked
+        check()
+        return blocks
+
     @cached_property
     def _weight(self) -> ops.Operand:
         """A matrix, or a stack of them."""
@@ -100,7 +112,7 @@ class QTensor:
         matrices = blocks.reshape(-1, *blocks.shape[-2:]) if blocks.ndim > 2 else np.atleast_2d(blocks)
         self._weight = self._device.load_weight(weight_type(self._type), matrices)
         self._device.synchronize()  # callers use streams of their own
-        self._blocks = None
+        self._unpacked = None
         return self._weight
 
     @cached_property

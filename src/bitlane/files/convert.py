@@ -4,21 +4,21 @@ import json
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import ml_dtypes  # noqa: F401, as it teaches NumPy the bfloat16 that safetensors asks for
 import numpy as np
 from gguf import GGMLQuantizationType as QType
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 
 from bitlane.cache import replacing
 from bitlane.errors import BitlaneError
-from bitlane.files.convert_vocabulary import add_special_tokens, add_vocabulary
+from bitlane.files.checkpoint import cannot_convert, reading
+from bitlane.files.convert_vocabulary import OPTIONAL_FILES, add_tokenizer
 from bitlane.files.gguf_file import local_path
 from bitlane.files.repository import REPOSITORY_ID, Repository, open_repository
 from bitlane.progress import track
@@ -29,7 +29,7 @@ FILE_TYPES = {
     "Q4_0": gguf.LlamaFileType.MOSTLY_Q4_0,
 }
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
-OPTIONAL_FILES = ("tokenizer_config.json", "chat_template.jinja", "chat_template.json", SHARD_INDEX)
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -59,17 +59,34 @@ class Weight:
     rotated_heads: int = 0
 
 
-def convert(hub_id_or_folder: str | os.PathLike[str], out: str | os.PathLike[str], type: str = "Q8_0") -> None:
-    """Write the checkpoint as the GGUF file `out`, which appears whole or not at all."""
+class Stored(NamedTuple):
+    """A tensor of the checkpoint."""
+
+    path: Path
+    shape: tuple[int, ...]
+    dtype: str
+
+
+def convert(
+    hub_id_or_folder: str | os.PathLike[str], out: str | os.PathLike[str], type: str = "Q8_0", *, force: bool = False
+) -> None:
+    """Write the checkpoint as the GGUF file `out`, which appears whole or not at all. Only `force` overwrites."""
     if type.upper() not in FILE_TYPES:
         raise BitlaneError(f"cannot convert to {type!r}; choose one of {', '.join(FILE_TYPES)}")
     out = local_path(out)
     if out.suffix != ".gguf" or out.is_dir():
         raise BitlaneError(f"{out} is not the name of a GGUF file; give an output that ends in .gguf")
+
+    def protect_output() -> None:
+        if os.path.lexists(out) and not force:
+            raise BitlaneError(f"{out} exists; give another name, or --force to overwrite it")
+
+    protect_output()
     try:
         with replacing(out) as partial:
             partial.touch()  # an output that cannot be written fails before the download
             _write(_find_checkpoint(hub_id_or_folder), partial, type.upper())
+            protect_output()  # it may have appeared meanwhile
     except OSError as error:
         raise BitlaneError(
             f"cannot write {out}: {error.strerror or error}; check the folder and the free disk space"
@@ -80,7 +97,8 @@ def fetch_checkpoint(repository: Repository) -> Path:
     """Download what conversion reads, the weights last, and return the folder."""
     folder = repository.fetch(["config.json"]).parent
     _read_config(folder)
-    repository.fetch(["tokenizer.json", *(name for name in OPTIONAL_FILES if name in repository.files)])
+    optional = (name for name in repository.files if name == SHARD_INDEX or OPTIONAL_FILES.fullmatch(name))
+    repository.fetch(["tokenizer.json", *optional])
     repository.fetch(_weight_files(folder))
     return folder
 
@@ -95,16 +113,13 @@ def _find_checkpoint(hub_id_or_folder: str | os.PathLike[str]) -> Path:
 
 
 def _write(folder: Path, out: Path, type: str) -> None:
-    config = _read_config(folder)
-    weights = list(_weights(config))
-    homes = _locate(weights, folder)
+    config, found = _read_config(folder), _find_tensors(folder)
+    weights = list(_weights(config, found))
+    _check_tensors(weights, found, folder)
     writer = gguf.GGUFWriter(out, "llama")
     try:
         _add_metadata(writer, config, type)
-        with _reading(folder / "tokenizer.json"):
-            add_vocabulary(writer, folder, config.vocabulary)
-        with _reading(folder / "tokenizer_config.json"):
-            add_special_tokens(writer, folder, config.vocabulary)
+        add_tokenizer(writer, folder, config.vocabulary)
         for weight in weights:
             stored_as = _stored_type(weight, type)
             size = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, stored_as))
@@ -115,7 +130,7 @@ def _write(folder: Path, out: Path, type: str) -> None:
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for weight in track(weights, f"Converting to {type}"):
-            writer.write_tensor_data(gguf.quantize(_load(weight, homes[weight]), _stored_type(weight, type)))
+            writer.write_tensor_data(_encoded(weight, found, _stored_type(weight, type)))
         if factors is not None:
             writer.write_tensor_data(factors)
     finally:
@@ -123,7 +138,7 @@ def _write(folder: Path, out: Path, type: str) -> None:
 
 
 def _read_config(folder: Path) -> Config:
-    with _reading(folder / "config.json") as path:
+    with reading(folder / "config.json") as path:
         raw = json.loads(path.read_bytes())
         # transformers 5 moved the base and the scaling into rope_parameters.
         rope = {"rope_theta": raw.get("rope_theta", 10000.0)}
@@ -133,14 +148,12 @@ def _read_config(folder: Path) -> Config:
             ("model_type", raw["model_type"], ["llama"]),
             ("hidden_act", raw.get("hidden_act", "silu"), ["silu"]),
             ("rope_type", rope["rope_type"], ["default", "llama3"]),
+            ("partial_rotary_factor", (rope | raw).get("partial_rotary_factor") or 1, [1]),
         ):
             if value not in supported:
-                raise BitlaneError(
-                    f"cannot convert a model whose {key} is {value!r}, only {' or '.join(supported)}; "
-                    "use a GGUF file of it instead"
-                )
+                raise cannot_convert(f"a model whose {key} is {value!r}, only {' or '.join(map(str, supported))}")
         width, heads = int(raw["hidden_size"]), int(raw["num_attention_heads"])
-        return Config(
+        config = Config(
             layers=int(raw["num_hidden_layers"]),
             width=width,
             feed_forward=int(raw["intermediate_size"]),
@@ -154,6 +167,10 @@ def _read_config(folder: Path) -> Config:
             rope_base=float(rope["rope_theta"]),
             llama3_scaling=tuple(float(rope[key]) for key in LLAMA3_SCALING if rope["rope_type"] == "llama3"),
         )
+        for key, value in asdict(config).items():
+            if key != "tied" and not all(0 < number < 2**32 for number in np.ravel(value)):
+                raise ValueError(f"the model's {key.replace('_', ' ')} is {value}")
+        return config
 
 
 def _add_metadata(writer: gguf.GGUFWriter, config: Config, type: str) -> None:
@@ -185,10 +202,12 @@ def _rope_factors(config: Config) -> NDArray[np.float32] | None:
     return factors.astype(np.float32)
 
 
-def _weights(config: Config) -> Iterator[Weight]:
+def _weights(config: Config, found: dict[str, Stored]) -> Iterator[Weight]:
     width, hidden = config.width, config.feed_forward
     queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
-    yield Weight("token_embd.weight", "model.embed_tokens.weight", (config.vocabulary, width))
+    # Of a tied pair, either name may have been kept. Where both were and they differ, transformers unties them.
+    embedding = HEAD if config.tied and EMBEDDING not in found and HEAD in found else EMBEDDING
+    yield Weight("token_embd.weight", embedding, (config.vocabulary, width))
     for layer in range(config.layers):
         for name, source, shape, rotated_heads in (
             ("attn_norm", "input_layernorm", (width,), 0),
@@ -203,8 +222,8 @@ def _weights(config: Config) -> Iterator[Weight]:
         ):
             yield Weight(f"blk.{layer}.{name}.weight", f"model.layers.{layer}.{source}.weight", shape, rotated_heads)
     yield Weight("output_norm.weight", "model.norm.weight", (width,))
-    if not config.tied:
-        yield Weight("output.weight", "lm_head.weight", (config.vocabulary, width))
+    if not config.tied or (HEAD in found and not np.array_equal(_load(HEAD, found), _load(embedding, found))):
+        yield Weight("output.weight", HEAD, (config.vocabulary, width))
 
 
 def _stored_type(weight: Weight, type: str) -> QType:
@@ -220,20 +239,22 @@ def _stored_type(weight: Weight, type: str) -> QType:
 def _weight_files(folder: Path) -> list[str]:
     if not (folder / SHARD_INDEX).exists():
         return [SINGLE_FILE]
-    with _reading(folder / SHARD_INDEX) as path:
+    with reading(folder / SHARD_INDEX) as path:
         return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))
 
 
-def _locate(weights: list[Weight], folder: Path) -> dict[Weight, Path]:
-    """The file that holds each weight, once all are known to be there, in floats, in the right shape."""
+def _find_tensors(folder: Path) -> dict[str, Stored]:
     found = {}
     for name in _weight_files(folder):
-        with _reading(folder / name) as path, safe_open(path, "numpy") as file:
+        with reading(folder / name) as path, safe_open(path, "numpy") as file:
             for source in file.keys():  # noqa: SIM118, as this is no dict
                 tensor = file.get_slice(source)
-                found[source] = path, tuple(tensor.get_shape()), tensor.get_dtype()
-    if biases := [source for source in found if source.endswith(".bias")]:
-        raise BitlaneError(f"cannot convert a model with biases ({biases[0]}); use another model")
+                found[source] = Stored(path, tuple(tensor.get_shape()), tensor.get_dtype())
+    return found
+
+
+def _check_tensors(weights: list[Weight], found: dict[str, Stored], folder: Path) -> None:
+    """All are there, in floats and in the right shape, and none is left over."""
     for weight in weights:
         if weight.source not in found:
             raise BitlaneError(f"{folder} lacks the tensor {weight.source}; get the unquantized checkpoint")
@@ -243,32 +264,35 @@ def _locate(weights: list[Weight], folder: Path) -> dict[Weight, Path]:
                 f"{weight.source} in {path} is {dtype} {shape}, but config.json means floats of shape "
                 f"{weight.shape}; get the unquantized checkpoint"
             )
-    return {weight: found[weight.source][0] for weight in weights}
+    for source in sorted(found.keys() - {HEAD, *(weight.source for weight in weights)}):
+        if not source.endswith("rotary_emb.inv_freq"):  # which follows from config.json
+            raise cannot_convert(f"a model with {'biases' if source.endswith('.bias') else 'other tensors'} ({source})")
 
 
-def _load(weight: Weight, path: Path) -> NDArray[Any]:
+def _load(source: str, found: dict[str, Stored]) -> NDArray[Any]:
     # The file is opened for each tensor so that its pages do not pile up in the process.
-    with _reading(path), safe_open(path, "numpy") as file:
-        values: NDArray[Any] = file.get_tensor(weight.source)
-    if weight.rotated_heads:  # transformers rotates the halves of a head, and GGUF's llama adjacent pairs
-        halves = values.reshape(weight.rotated_heads, 2, -1, weight.shape[-1])
-        return halves.swapaxes(1, 2).reshape(weight.shape)
+    with reading(found[source].path) as path, safe_open(path, "numpy") as file:
+        values: NDArray[Any] = file.get_tensor(source)
     return values
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[Path]:
-    """Blame this file of the checkpoint if it is absent, cannot be parsed or holds the wrong things."""
-    try:
-        yield path
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        ArithmeticError,
-        SafetensorError,
-    ) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else getattr(error, "strerror", None) or error
-        raise BitlaneError(f"cannot read {path}: {cause}; download the checkpoint again") from error
+def _encoded(weight: Weight, found: dict[str, Stored], type: QType) -> NDArray[Any]:
+    values = _load(weight.source, found)
+    if not np.isfinite(values).all():
+        raise BitlaneError(f"{weight.source} holds NaN or infinity; get an undamaged checkpoint")
+    if weight.rotated_heads:  # transformers rotates the halves of a head, and GGUF's llama adjacent pairs
+        values = values.reshape(weight.rotated_heads, 2, -1, weight.shape[-1]).swapaxes(1, 2).reshape(weight.shape)
+    with np.errstate(all="ignore"):
+        encoded: NDArray[Any] = gguf.quantize(values, type)
+    # A block starts with its scale.
+    floats = encoded.reshape(-1, gguf.GGML_QUANT_SIZES[type][1]).view("f2")[:, 0] if encoded.dtype == "u1" else encoded
+    if not np.isfinite(floats).all():
+        raise BitlaneError(
+            f"{weight.source} reaches {float(np.abs(values).max()):.3g}, which is past the range of {type.name}; "
+            + (
+                "use a GGUF file in BF16 instead"
+                if type is QType.Q8_0
+                else "convert to Q8_0, whose range is the widest"
+            )
+        )
+    return encoded

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,31 +19,55 @@ from bitlane.errors import BitlaneError
 from bitlane.files.header import parse_header
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+DRAFTER_ARCHITECTURES = ("dflash", "eagle3", "gemma4-assistant")
+
+
+class MappedFile:
+    def __init__(self, path: Path) -> None:
+        self._path, self._descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._version_mapped = self._version()
+        self.pages = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+
+    def require_unchanged(self) -> None:
+        """A page that was cut off would end the process, and one that was written again is another model's."""
+        if self._version() != self._version_mapped:
+            raise BitlaneError(f"{self._path} was truncated or changed after it was opened; open it again")
+
+    def _version(self) -> tuple[int, int]:
+        status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
 
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
-    """A tensor as the file holds it. `blocks` is read-only, and its last axis is a row's bytes."""
+    """A tensor as the file holds it."""
 
     name: str
     type: str
     shape: tuple[int, ...]
-    blocks: NDArray[np.uint8] = field(repr=False)
-    _mapping: mmap.mmap = field(repr=False)
+    _blocks: NDArray[np.uint8] = field(repr=False)
+    _file: MappedFile = field(repr=False)
     _start: int = field(repr=False)
+
+    @property
+    def blocks(self) -> NDArray[np.uint8]:
+        """Read-only. The last axis is a row's bytes."""
+        self._file.require_unchanged()
+        return self._blocks
 
     def rows(self, start: int, stop: int) -> Self:
         """A view along the first axis. That of a vector must start and stop at a block."""
         flat, size = self.blocks.reshape(-1), self.blocks.size
         first, last = (size * row // self.shape[0] for row in (start, stop))
         blocks = flat[first:last].reshape(-1, *self.blocks.shape[1:])
-        return replace(self, shape=(stop - start, *self.shape[1:]), blocks=blocks, _start=self._start + first)
+        return replace(self, shape=(stop - start, *self.shape[1:]), _blocks=blocks, _start=self._start + first)
 
     def release(self) -> None:
         """Drop this tensor's pages from the process. `blocks` stays valid: a later read maps them again."""
-        if self.blocks.size:
+        if self._blocks.size:
             lead = self._start % mmap.PAGESIZE
-            self._mapping.madvise(mmap.MADV_DONTNEED, self._start - lead, lead + self.blocks.size)
+            self._file.pages.madvise(mmap.MADV_DONTNEED, self._start - lead, lead + self._blocks.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +82,9 @@ class GgufFile:
     def tensors(self) -> Mapping[str, QTensor]:
         """On the CPU. Each stays in the file until it is first used."""
         cpu = open_device("cpu")
-        return {name: QTensor(t.blocks, t.type, t.shape, cpu) for name, t in self.stored.items()}
+        return {
+            name: QTensor(t._blocks, t.type, t.shape, cpu, t._file.require_unchanged) for name, t in self.stored.items()
+        }
 
 
 def read_gguf(path: str | os.PathLike[str]) -> GgufFile:
@@ -76,6 +103,8 @@ def require_model(file: GgufFile) -> None:
         what = "an adapter"
     elif kind == "imatrix":
         what = "an importance matrix (imatrix)"
+    elif is_drafter(file):
+        what = "a drafter for speculative decoding"
     elif not file.stored:
         what = "a vocabulary with no weights"
     else:
@@ -83,10 +112,20 @@ def require_model(file: GgufFile) -> None:
     raise BitlaneError(f"{file.path} is {what}, not a model; give the model's own .gguf file")
 
 
+def is_drafter(file: GgufFile) -> bool:
+    """A prediction block in a file of its own has its model's architecture, and none of its layers."""
+    is_block_alone = any(".nextn." in name for name in file.stored) and not any(
+        name.startswith("blk.0.") for name in file.stored
+    )
+    return is_block_alone or file.metadata.get("general.architecture") in DRAFTER_ARCHITECTURES
+
+
 def local_path(path: str | os.PathLike[str]) -> Path:
     """The path with a leading ~ expanded. Shells leave that undone in `--model=~/x` and in quotes."""
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or not isinstance(name := os.fspath(path), str):
         raise BitlaneError(f"expected a path, not {type(path).__name__}; give a str or a Path")
+    if bad := re.search("[\0\ud800-\udc7f\udd00-\udfff]", name):  # the other surrogates stand for bytes
+        raise BitlaneError(f"the path {name!a:.200} has the character {bad[0]!a}, which no path can; check it")
     return Path(os.path.expanduser(path))  # noqa: PTH111, as Path.expanduser refuses a file named ~x.gguf
 
 
@@ -99,20 +138,20 @@ def shard_names(name: str) -> list[str]:
 
 
 def _read_one(path: Path) -> GgufFile:
-    mapping = _map(path)
-    header = parse_header(mapping, path)
-    contents = np.frombuffer(mapping, np.uint8)
+    file = _map(path)
+    header = parse_header(file.pages, path)
+    contents = np.frombuffer(file.pages, np.uint8)
     stored = {}
     for record in header.tensors:
         if record.name in stored:
             raise BitlaneError(f"{path} is damaged: tensor {record.name!r} comes twice; download it again")
         start, end = header.data_start + record.offset, header.data_start + record.end
         blocks = contents[start:end].reshape(record.byte_shape)
-        stored[record.name] = StoredTensor(record.name, record.type, record.shape, blocks, mapping, start)
+        stored[record.name] = StoredTensor(record.name, record.type, record.shape, blocks, file, start)
     return GgufFile(path, header.metadata, stored)
 
 
-def _map(path: Path) -> mmap.mmap:
+def _map(path: Path) -> MappedFile:
     try:
         size = path.stat().st_size
         if not path.is_file():
@@ -120,8 +159,7 @@ def _map(path: Path) -> mmap.mmap:
             raise BitlaneError(f"{path} is {what}; give the path of a .gguf file")
         if size == 0:
             raise BitlaneError(f"{path} is empty; download it again")
-        with path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return MappedFile(path)
     except OSError as error:
         raise BitlaneError(f"cannot read {path}: {error.strerror}; check the path") from error
 

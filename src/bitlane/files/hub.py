@@ -1,5 +1,6 @@
 """From what a user calls a model, a path or `owner/repo[:QUANT]`, to a GGUF file on this machine."""
 
+import logging
 import os
 import re
 from pathlib import Path
@@ -11,10 +12,14 @@ from bitlane.files.gguf_file import local_path, shard_names
 from bitlane.files.repository import REPOSITORY_ID, Repository, open_repository
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEFAULT_CONVERSION = "Q8_0"
+DEFAULT_CONVERSION, DEFAULT_QUANT = "Q8_0", "Q4_K_M"
 
-# Projectors, importance matrices and next-token-prediction heads, published beside the models.
-_COMPANION = re.compile(r"mmproj|(^|/)(imatrix|mtp-)[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# What is published beside the models: projectors and importance matrices, and drafters.
+_COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
+# A whole model with its prediction block has MTP further on in its name.
+_DRAFTER = re.compile(r"(^|/)mtp[-_./]|(?<![a-z])(dflash|dspark|eagle-?3|draft(er)?s?)(?![a-z])", re.IGNORECASE)
+
+log = logging.getLogger("bitlane")
 
 
 def resolve_model(path_or_hub_id: str | os.PathLike[str] | None) -> Path:
@@ -31,9 +36,27 @@ def resolve_model(path_or_hub_id: str | os.PathLike[str] | None) -> Path:
 
 def _from_hub(id: str, quant: str) -> Path:
     type = quant.upper() or DEFAULT_CONVERSION
-    converted = cache_folder() / "models" / f"{id.replace('/', '--')}-{type}.gguf"
-    if type in FILE_TYPES and converted.is_file():
-        return converted
+    conversions = sorted(_conversions(id, type), key=lambda path: path.stat().st_mtime)
+    try:
+        return _current(id, quant, type)
+    except BitlaneError as error:
+        if not conversions:
+            raise
+        log.warning(f"using an earlier conversion of {id}, which may be out of date: {error}")
+        return conversions[-1]
+
+
+def _conversions(id: str, type: str) -> list[Path]:
+    """Of any revision."""
+    name = re.compile(rf"{re.escape(_stem(id, type))}(@\w+)?\.gguf")
+    return [path for path in (cache_folder() / "models").glob("*.gguf") if name.fullmatch(path.name)]
+
+
+def _stem(id: str, type: str) -> str:
+    return f"{id.replace('/', '--')}-{type}"
+
+
+def _current(id: str, quant: str, type: str) -> Path:
     repository = open_repository(id)
     if any(name.endswith(".gguf") for name in repository.files):
         return repository.fetch(shard_names(_choose(repository, quant)))
@@ -42,7 +65,13 @@ def _from_hub(id: str, quant: str) -> Path:
             f"{repository} has no GGUF files; "
             + repository.remedy(f"ask for a type that Bitlane converts to: {', '.join(FILE_TYPES)}")
         )
-    convert(fetch_checkpoint(repository), converted, type)
+    revision = repository.fetch(["config.json"]).parent.name  # the hub's cache has a folder for each
+    converted = cache_folder() / "models" / f"{_stem(id, type)}@{revision[:12]}.gguf"
+    if not converted.is_file():
+        outdated = [path for path in _conversions(id, type) if path != converted and "@" in path.name]
+        convert(fetch_checkpoint(repository), converted, type, force=True)
+        for path in outdated:
+            path.unlink(missing_ok=True)
     return converted
 
 
@@ -52,12 +81,17 @@ def _choose(repository: Repository, quant: str) -> str:
     if quant in files:
         return quant
     models = sorted({shard_names(name)[0] for name in files if not _COMPANION.search(name)})
-    # Q4_K must not pick Q4_K_M, nor F16 pick BF16.
-    word = re.compile(rf"(?<![a-z0-9]){re.escape(quant)}(?!\w)", re.IGNORECASE)
-    matches = [name for name in models if not quant or word.search(name)]
+    # In a repository of drafters alone, one of them is meant. Loading it as the model is refused.
+    models = [name for name in models if not _DRAFTER.search(name)] or models
+    matches = _with_word(models, quant) if quant else _with_word(models, DEFAULT_QUANT) or models
     if len(matches) == 1:
         return matches[0]
     cause = f"{len(matches) or 'no'} models" + (f" that match {quant!r}" if quant else "")
     choices = ", ".join(matches or models or files)
     remedy = repository.remedy(f"give {repository.id}:QUANT or {repository.id}:FILE for one of: {choices}")
     raise BitlaneError(f"{repository} has {cause}; {remedy}")
+
+
+def _with_word(names: list[str], word: str) -> list[str]:
+    """Q4_K must not pick Q4_K_M, nor F16 pick BF16."""
+    return [name for name in names if re.search(rf"(?<![a-z0-9]){re.escape(word)}(?!\w)", name, re.IGNORECASE)]

@@ -69,7 +69,7 @@ def open_repository(id: str) -> Repository:
 
 
 def _cached_files(id: str) -> dict[str, Path]:
-    """The newest copy of each file that was downloaded to its end."""
+    """Each file that was downloaded to its end: that of the main branch, or else the newest copy."""
     from huggingface_hub import errors, scan_cache_dir
 
     try:
@@ -79,7 +79,7 @@ def _cached_files(id: str) -> dict[str, Path]:
     return {
         file.file_path.relative_to(revision.snapshot_path).as_posix(): file.file_path
         for repo in repos
-        for revision in sorted(repo.revisions, key=lambda revision: revision.last_modified)
+        for revision in sorted(repo.revisions, key=lambda revision: ("main" in revision.refs, revision.last_modified))
         for file in revision.files
     }
 

@@ -93,7 +93,7 @@ def _named_ends(tokens: TokenList, metadata: Mapping[str, Any]) -> frozenset[int
 
 def _template_text(metadata: Mapping[str, Any]) -> tuple[str, str]:
     """What the chat templates write inside blocks about tool calls, and what they write with no thought of tools."""
-    in_calls, elsewhere = [], []
+    in_calls, elsewhere = list[str](), list[str]()
     for source in (value for key, value in metadata.items() if key.startswith(TEMPLATE_KEY) and isinstance(value, str)):
         parts = _STATEMENT.split(source)  # text, and then a keyword, its expression and more text, again and again
         blocks = [""]  # for each open block: "call", "tool" or "", whichever it or a block around it is about
