@@ -24,6 +24,12 @@ class Rewrite(NamedTuple):
     goes_before: bool = False  # the given node stays, after the fused one
 
 
+class _ByExpert(NamedTuple):
+    x: Tensor
+    table: Tensor  # with a row for each expert
+    ids: Tensor  # one for each row of x
+
+
 class _Uses:
     def __init__(self, nodes: Sequence[Node]) -> None:
         self.writer: dict[Buffer, Node] = {}
@@ -43,6 +49,22 @@ class _Uses:
 
     def private_producer(self, tensor: Tensor, op: type[NodeT]) -> NodeT | None:
         return self.producer(tensor, op) if len(self.readers[tensor.buffer]) == 1 else None
+
+    def without_bias(self, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+        """What it was before one vector was added to every row, and that vector; or else itself."""
+        total = self.producer(tensor, ops.Add)
+        if total and total.b.buffer.role is Role.WEIGHT and total.b[0].nbytes == total.b.buffer.nbytes:
+            return total.a.reshape(*tensor.shape), total.b[0].reshape(*tensor.shape[1:])
+        return tensor, None
+
+    def by_expert(self, tensor: Tensor, op: type[ops.Elementwise]) -> _ByExpert | None:
+        """If it was made by this op, from some x and the rows of a table that experts' ids pick."""
+        node = self.private_producer(tensor, op)
+        lookup = node and self.writer.get(node.b.buffer)
+        if node and isinstance(lookup, ops.GetRows) and isinstance(lookup.table, Tensor):
+            is_routed = isinstance(self.writer.get(lookup.ids.buffer), ops.Route)
+            return _ByExpert(node.a, lookup.table, lookup.ids) if is_routed else None
+        return None
 
 
 def _conv_update(conv: ops.CausalConv, uses: _Uses) -> Rewrite | None:
@@ -81,16 +103,16 @@ def _prepare_attention(attention: ops.Attention, uses: _Uses) -> Rewrite | None:
 
 
 def _gate(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
-    if gated := uses.private_producer(projection.x, ops.SiluMul):
+    if gated := uses.private_producer(projection.x, ops.Gated):
         gate, x = gated.a.try_reshape(*projection.x.shape), gated.b.try_reshape(*projection.x.shape)
         if gate and x:
-            return Rewrite(replace(projection, gate=gate, x=x))
+            return Rewrite(replace(projection, gate=gate, x=x, curve=gated.CURVE))
     return None
 
 
 def _norm(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
     norm = uses.producer(projection.x, ops.RmsNorm)
-    if norm and (x := norm.x.try_reshape(*projection.x.shape)):
+    if norm and norm.is_plain and (x := norm.x.try_reshape(*projection.x.shape)):
         return Rewrite(replace(projection, x=x, norm=norm.weight, eps=norm.eps))
     return None
 
@@ -100,7 +122,38 @@ def _residual(total: ops.Add, uses: _Uses) -> Rewrite | None:
         return Rewrite(replace(product, outs=(total.out,), residual=total.a), [product])
     if (mix := uses.private_producer(total.b, ops.MixExperts)) and not mix.residual:
         return Rewrite(replace(mix, out=total.out, residual=total.a), [mix])
+    norm = uses.private_producer(total.b, ops.RmsNorm)
+    if norm and not norm.residual and (residual := total.a.try_reshape(*norm.x.shape)):
+        return Rewrite(replace(norm, out=total.out.reshape(*norm.x.shape), residual=residual), [norm])
     return None
+
+
+def _factor(product: ops.Mul, uses: _Uses) -> Rewrite | None:
+    norm = uses.private_producer(product.a, ops.RmsNorm)
+    if norm and norm.residual and not norm.factor and not any(product.b.strides):
+        return Rewrite(replace(norm, out=product.out.reshape(*norm.x.shape), factor=product.b[0, :1]), [norm])
+    return None
+
+
+def _router_bias(route: ops.Route, uses: _Uses) -> Rewrite | None:
+    logits, bias = uses.without_bias(route.logits)
+    return Rewrite(replace(route, logits=logits, logit_bias=bias)) if bias else None
+
+
+def _swiglu_biases(swiglu: ops.ClampedSwiglu, uses: _Uses) -> Rewrite | None:
+    gate, x = uses.by_expert(swiglu.gate, ops.Add), uses.by_expert(swiglu.x, ops.Add)
+    if gate and x and gate.ids == x.ids:
+        return Rewrite(replace(swiglu, gate=gate.x, x=x.x, ids=x.ids, gate_biases=gate.table, x_biases=x.table))
+    return None
+
+
+def _expert_terms(mix: ops.MixExperts, uses: _Uses) -> Rewrite | None:
+    fused, shape = mix, mix.routed.shape
+    if biased := uses.by_expert(mix.routed, ops.Add):
+        fused = replace(mix, routed=biased.x.reshape(*shape), ids=biased.ids.reshape(*shape[:2]), biases=biased.table)
+    if (scaled := uses.by_expert(fused.routed, ops.Mul)) and scaled.table.shape[1] == 1:
+        fused = replace(fused, routed=scaled.x.reshape(*shape), ids=scaled.ids.reshape(*shape[:2]), scales=scaled.table)
+    return Rewrite(fused) if fused is not mix else None
 
 
 def _shared_input(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
@@ -122,7 +175,11 @@ RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.CausalConv, _conv_update),
     (ops.Mul, _conv_gates),
     (ops.Attention, _prepare_attention),
+    (ops.Route, _router_bias),
+    (ops.ClampedSwiglu, _swiglu_biases),
+    (ops.MixExperts, _expert_terms),
     (ops.Add, _residual),
+    (ops.Mul, _factor),
     (ops.Projection, _gate),
     (ops.Projection, _shared_input),
     (ops.Projection, _norm),

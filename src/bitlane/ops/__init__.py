@@ -3,14 +3,29 @@
 from bitlane.ops.attention import Attention, attention
 from bitlane.ops.batch import Batch
 from bitlane.ops.causal_conv import CausalConv, causal_conv
+from bitlane.ops.clamped_swiglu import ClampedSwiglu, clamped_swiglu
 from bitlane.ops.concat import Concat, concat
 from bitlane.ops.conv_update import ConvUpdate
 from bitlane.ops.copy import Copy, copy, reshape
 from bitlane.ops.delta_rule import DeltaRule, delta_rule
 from bitlane.ops.dequantize import Dequantize, dequantize
-from bitlane.ops.elementwise import Add, Elementwise, Mul, SiluMul, add, mul, silu_mul
+from bitlane.ops.elementwise import (
+    Add,
+    Elementwise,
+    Gated,
+    Mul,
+    SiluMul,
+    add,
+    gelu_mul,
+    gelu_tanh_mul,
+    mul,
+    relu_mul,
+    silu_mul,
+    soft_cap,
+)
 from bitlane.ops.family import Family
 from bitlane.ops.get_rows import GetRows, get_rows
+from bitlane.ops.layer_norm import LayerNorm, layer_norm
 from bitlane.ops.mix_experts import MixExperts, mix_experts
 from bitlane.ops.mul_mat import MulMat, MulMatIndexed, Projection, mul_mat, mul_mat_indexed
 from bitlane.ops.node import Node, Operand, emit, trace
@@ -27,6 +42,7 @@ __all__ = [
     "Attention",
     "Batch",
     "CausalConv",
+    "ClampedSwiglu",
     "Concat",
     "ConvUpdate",
     "Copy",
@@ -34,7 +50,9 @@ __all__ = [
     "Dequantize",
     "Elementwise",
     "Family",
+    "Gated",
     "GetRows",
+    "LayerNorm",
     "MixExperts",
     "Mul",
     "MulMat",
@@ -53,16 +71,21 @@ __all__ = [
     "add",
     "attention",
     "causal_conv",
+    "clamped_swiglu",
     "concat",
     "copy",
     "delta_rule",
     "dequantize",
     "emit",
+    "gelu_mul",
+    "gelu_tanh_mul",
     "get_rows",
+    "layer_norm",
     "mix_experts",
     "mul",
     "mul_mat",
     "mul_mat_indexed",
+    "relu_mul",
     "reshape",
     "rms_norm",
     "rope",
@@ -70,6 +93,7 @@ __all__ = [
     "sample",
     "selective_scan",
     "silu_mul",
+    "soft_cap",
     "store_cache",
     "trace",
 ]

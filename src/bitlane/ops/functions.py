@@ -1,5 +1,7 @@
 """Formulas that several definitions use."""
 
+import math
+
 import numpy as np
 
 from bitlane.tensor import Array
@@ -23,6 +25,6 @@ def softmax(x: Array) -> Array:
 
 
 def rms_normalized(x: Array, weight: Array, eps: float) -> Array:
-    """Each run of len(weight) values of the last axis is normalized by itself."""
-    groups = x.reshape(*x.shape[:-1], -1, len(weight))
+    """Each run of the last axis that is as long as a row of the weight is normalized by itself."""
+    groups = x.reshape(len(x), math.prod(x.shape[1:]) // weight.shape[-1], weight.shape[-1])
     return np.reshape(groups / np.sqrt(np.square(groups).mean(-1, keepdims=True) + eps) * weight, x.shape)

@@ -10,8 +10,9 @@ import numpy as np
 
 from bitlane.errors import BitlaneError
 from bitlane.ops.copy import reshape
+from bitlane.ops.curve import Curve
 from bitlane.ops.family import Family
-from bitlane.ops.functions import rms_normalized, silu
+from bitlane.ops.functions import rms_normalized
 from bitlane.ops.node import Host, Node, Operand, emit
 from bitlane.tensor import FLOATS, I32, Array, Tensor
 
@@ -20,7 +21,7 @@ ROWS_DECODED_AT_ONCE = 4096
 
 @dataclass(eq=False, kw_only=True)
 class Projection(Node):
-    """Each weight multiplies the same activation: rms_norm(x) * silu(gate), where those are given."""
+    """Each weight multiplies the same activation: rms_norm(x) * curve(gate), where those are given."""
 
     WRITES = ("outs",)
 
@@ -30,13 +31,14 @@ class Projection(Node):
     norm: Tensor | None = None  # (k,), or (d,) to normalize each run of d values by itself
     eps: float = 0.0
     gate: Tensor | None = None  # the shape of x
+    curve: Curve = Curve.SILU
     family: Family | None = None  # the engine sets it; an eager call has none
 
     def activation(self, host: Host) -> Array:
         x = host.floats(self.x)
         if self.norm:
             x = rms_normalized(x, host(self.norm), self.eps)
-        return x * silu(host(self.gate)) if self.gate else x
+        return x * self.curve.of(host(self.gate)) if self.gate else x
 
 
 def _product(host: Host, x: Array, weight: Operand, *expert: Any) -> Array:

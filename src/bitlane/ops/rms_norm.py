@@ -13,11 +13,25 @@ class RmsNorm(Node):
 
     out: Tensor
     x: Tensor  # (tokens, width) or (tokens, heads, width)
-    weight: Tensor  # (width,)
+    weight: Tensor  # (width,), or (heads, width)
     eps: float
+    # The fusion pass fills in these, for a norm that ends a branch.
+    residual: Tensor | None = None  # added
+    factor: Tensor | None = None  # one number, which multiplies that sum
+
+    @property
+    def is_plain(self) -> bool:
+        return self.weight.ndim == 1 and not self.residual
+
+    @staticmethod
+    def as_heads(operand: Tensor) -> Tensor:
+        return operand if operand.ndim == 3 else operand[:, None]
 
     def define(self, host: Host) -> None:
-        host(self.out)[...] = rms_normalized(host(self.x), host(self.weight), self.eps)
+        result = rms_normalized(host(self.x), host(self.weight), self.eps)
+        if self.residual:
+            result = (result + host(self.residual)) * (host(self.factor) if self.factor else 1)
+        host(self.out)[...] = result
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

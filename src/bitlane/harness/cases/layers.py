@@ -32,14 +32,48 @@ def rms_norm(*shape: int) -> Case:
     return Case("rms_norm", str(shape), build, FLOAT32_BOUND)
 
 
-def elementwise(op: Callable[[Tensor, Tensor], Tensor], n: int, width: int, *, broadcast: bool = False) -> Case:
-    def build(on: Inputs) -> None:
-        op(
-            on.normal(n, 3 * width, scale=30)[:, width:-width],
-            on.normal(width) if broadcast else on.normal(n, width),
-        )
+def closing_norm(*shape: int) -> Case:
+    """With a weight for each head, a residual and a factor."""
 
-    return Case(op.__name__, f"({n}, {width})" + " broadcast" * broadcast, build, FLOAT32_BOUND)
+    def build(on: Inputs) -> None:
+        weight, factor = on.uniform(0.5, 1.5, *shape[1:]), on.uniform(0.5, 0.9, 1)
+        ops.emit(ops.RmsNorm(Tensor.empty(shape), on.normal(*shape), weight, 1e-6, on.normal(*shape), factor))
+
+    return Case("rms_norm", f"{shape} residual", build, FLOAT32_BOUND)
+
+
+def layer_norm(n: int, width: int) -> Case:
+    def build(on: Inputs) -> None:
+        ops.layer_norm(on.uniform(1, 3, n, width), on.uniform(0.5, 1.5, width), on.uniform(-1, 1, width), 1e-5)
+
+    return Case("layer_norm", f"({n}, {width})", build, FLOAT32_BOUND)
+
+
+def elementwise(op: Callable[..., Tensor], n: int, width: int, *, broadcast: int = 0, scale: float = 30) -> Case:
+    """The second operand may be a vector of `broadcast` numbers."""
+
+    def build(on: Inputs) -> None:
+        a = on.normal(n, 3 * width, scale=scale)[:, width:-width]
+        op(a, on.normal(broadcast, scale=9) if broadcast else on.normal(n, width))
+
+    name = f"({n}, {width})" + (" scalar" if broadcast == 1 else " broadcast" * bool(broadcast))
+    return Case(op.__name__, name, build, FLOAT32_BOUND)
+
+
+def _expert_ids(on: Inputs, experts: int, *shape: int) -> Tensor:
+    return on.random(lambda rng: rng.integers(experts, size=shape, dtype=np.int32))
+
+
+def clamped_swiglu(n: int, width: int, *, biases: bool) -> Case:
+    def build(on: Inputs) -> None:
+        node = ops.ClampedSwiglu(
+            Tensor.empty((n, width)), on.normal(n, width, scale=6), on.normal(n, width, scale=6), 7, 1.702
+        )
+        if biases:
+            node.ids, node.gate_biases, node.x_biases = _expert_ids(on, 6, n), on.normal(6, width), on.normal(6, width)
+        ops.emit(node)
+
+    return Case("clamped_swiglu", f"({n}, {width})" + " biases" * biases, build, FLOAT32_BOUND)
 
 
 def rope(layout: Layout, heads: int, size: int, turned: int, *, adjacent: bool, magnitude: float = 1) -> Case:
@@ -151,6 +185,23 @@ def route(n: int, experts: int, used: int) -> Case:
     return Case("route", f"n={n} {used} of {experts}", build, FLOAT32_BOUND)
 
 
+def route_by_sigmoids(n: int, experts: int, used: int, *, normalized: bool) -> Case:
+    def build(on: Inputs) -> None:
+        outs, biases = (Tensor.empty((n, used), I32), Tensor.empty((n, used))), on.uniform(-0.2, 0.2, 2, experts)
+        ops.emit(ops.Route(*outs, on.normal(n, experts), True, normalized, 2.5, biases[0], biases[1]))
+
+    return Case("route", f"n={n} {used} of {experts} sigmoids" + " normalized" * normalized, build, FLOAT32_BOUND)
+
+
+def mix_scaled_experts(n: int, used: int, width: int) -> Case:
+    def build(on: Inputs) -> None:
+        node = ops.MixExperts(Tensor.empty((n, width)), on.normal(n, used, width), on.normal(n, used))
+        node.ids, node.scales, node.biases = _expert_ids(on, 6, n, used), on.normal(6, 1), on.normal(6, width)
+        ops.emit(node)
+
+    return Case("mix_experts", f"n={n} used={used} width={width} scales biases", build, FLOAT32_BOUND)
+
+
 def mix_experts(n: int, used: int, width: int, *, residual: bool) -> Case:
     def build(on: Inputs) -> None:
         parts = on.normal(n, used, width), on.normal(n, used), on.normal(n, width), on.normal(n, 1)
@@ -195,7 +246,12 @@ def sample(rows: int, vocabulary: int, logits: str = "normal") -> Case:
 def _tests() -> Iterator[Case]:
     yield from (rms_norm(*shape) for shape in ((1, 64), (7, 576), (3, 5120), (2, 90), (5, 3, 32), (9, 4, 256)))
     for op in (ops.add, ops.mul, ops.silu_mul):
-        yield from (elementwise(op, 1, 96), elementwise(op, 37, 1030), elementwise(op, 5, 64, broadcast=True))
+        yield from (elementwise(op, 1, 96), elementwise(op, 37, 1030), elementwise(op, 5, 64, broadcast=64))
+    yield from (elementwise(op, 9, 96, scale=2) for op in (ops.gelu_tanh_mul, ops.gelu_mul, ops.relu_mul))
+    yield from (elementwise(op, 5, 320, broadcast=1) for op in (ops.mul, ops.soft_cap))
+    yield from (closing_norm(3, 5120), closing_norm(5, 3, 90), layer_norm(1, 64), layer_norm(5, 1473))
+    yield from (clamped_swiglu(1, 32, biases=False), clamped_swiglu(9, 1100, biases=True), mix_scaled_experts(9, 2, 64))
+    yield from (route_by_sigmoids(9, 6, 1, normalized=False), route_by_sigmoids(9, 128, 6, normalized=True))
     for n in (1, 37):
         yield from (route(n, 6, 2), route(n, 256, 8))
         yield from (mix_experts(n, 2, 64, residual=False), mix_experts(n, 8, 520, residual=True))

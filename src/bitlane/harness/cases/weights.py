@@ -6,6 +6,7 @@ import numpy as np
 
 from bitlane import ops
 from bitlane.harness.case import Case, Inputs
+from bitlane.ops.curve import Curve
 from bitlane.quants import FLOAT_TYPES, FORMATS, STORED_TYPES
 from bitlane.tensor import BF16, F16, F32, Array, DType, Tensor
 
@@ -72,20 +73,29 @@ def awkward(kind: str, n: int, spoil: Callable[[Array], None]) -> Case:
     return Case("mul_mat", f"{kind} n={n} {spoil.__name__[1:]}", build, OUTLIER_BOUND if spoil is _outliers else BOUND)
 
 
-def fused(rows: dict[str, int], k: int, n: int, *, norm: int = 0, gate: bool = False, residual: bool = False) -> Case:
+def fused(
+    rows: dict[str, int],
+    k: int,
+    n: int,
+    *,
+    norm: int = 0,
+    gate: bool = False,
+    residual: bool = False,
+    curve: Curve = Curve.SILU,
+) -> Case:
     """`rows` gives each weight's type and row count; pad a type with spaces to use it twice."""
 
     def build(on: Inputs) -> None:
         weights = tuple(on.weight(kind.strip(), m, k) for kind, m in rows.items())
         outs = tuple(Tensor.empty((n, m)) for m in rows.values())
-        node = ops.MulMat(outs=outs, weights=weights, x=on.normal(n, k), eps=1e-6)
+        node = ops.MulMat(outs=outs, weights=weights, x=on.normal(n, k), eps=1e-6, curve=curve)
         node.norm = on.uniform(0.5, 1.5, norm) if norm else None
         node.gate = on.normal(n, 2 * k)[:, k:] if gate else None
         node.residual = on.normal(*outs[0].shape, scale=k**0.5 / 4) if residual else None
         ops.emit(node)
 
     weights = "+".join(f"{kind.strip()}:{m}" for kind, m in rows.items())
-    extras = f" norm={norm}" * bool(norm) + " gate" * gate + " residual" * residual
+    extras = f" norm={norm}" * bool(norm) + " gate" * gate + " residual" * residual + f" {curve.name}" * bool(curve)
     return Case("mul_mat", f"fused {weights} k={k} n={n}{extras}", build, BOUND)
 
 
@@ -148,6 +158,7 @@ def _tests() -> Iterator[Case]:
             yield from (product(kind, 48, 512, n, dtype) for dtype in (F16, BF16))
             yield from (of_view(kind, 48, 256, n, stride) for stride in (264, 257, 0))
             yield fused({kind: 72}, 512, n, gate=True, residual=True)
+            yield fused({kind: 72}, 512, n, gate=True, curve=Curve(1 + n % 3))
             yield fused({kind: 72}, 512, n, norm=128, gate=True, residual=True)
             yield from (indexed(kind, 6, 3, 40, 768, n, part) for part in ("up", "down"))
             yield bad_ids(kind, n)

@@ -1,6 +1,7 @@
 // Reductions and activation functions that GPU kernels share.
 #pragma once
 
+#include "common/curves.h"
 #include "gpu/intrinsics.h"
 
 namespace bitlane {
@@ -10,6 +11,7 @@ constexpr float LOG2_E = 1.44269504f;
 BL_INLINE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 BL_INLINE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp(-x)); }
 BL_INLINE float silu(float x) { return x * sigmoid(x); }
+BL_INLINE float curved(Curve curve, float x) { return x * sigmoid(steepened(curve, x)); }
 
 BL_INLINE float softplus(float x) {
   // 1 + e would round a small e away, so its logarithm comes from the series.

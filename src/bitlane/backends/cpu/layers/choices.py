@@ -8,13 +8,14 @@ from bitlane.tensor import I32
 
 
 def _route_gate(node: Route, cpu: Cpu) -> Refusal | None:
-    return need_rows(node.shares, node.logits) or need_rows(node.ids, dtypes=(I32,))
+    return need_rows(node.shares, node.logits, node.logit_bias, node.choice_bias) or need_rows(node.ids, dtypes=(I32,))
 
 
 def _route_plan(node: Route, cpu: Cpu) -> list[Call]:
     tasks = tasks_for(cpu, node.logits.shape[0], node.logits.size)
     matrices = map(rows, (node.ids, node.shares, node.logits))
-    return [call("route", tasks, *matrices, *node.logits.shape, node.ids.shape[1])]
+    scoring = node.logit_bias, node.choice_bias, node.sigmoids, node.normalized, float(node.scale)
+    return [call("route", tasks, *matrices, scoring, *node.logits.shape, node.ids.shape[1])]
 
 
 def _sample_gate(node: Sample, cpu: Cpu) -> Refusal | None:

@@ -67,7 +67,8 @@ def _encode(node: Projection, cpu: Cpu, width: int | None, multiplier: Codec | N
             encodings[codec.encode] = _encoding(codec, tokens, k, width)
         records = encodings[codec.encode][1]
         products.append((weights(cpu, weight), codec.address, records, float_rows(_matrix(out)), residual))
-    activation = float_rows(x), rows(gate), node.norm, tokens, k, node.norm.size if node.norm else 0, float(node.eps)
+    norm_size = node.norm.size if node.norm else 0
+    activation = float_rows(x), rows(gate), node.norm, tokens, k, norm_size, float(node.eps), node.curve
     staging = rows(Tensor.empty((tasks, round_up(k, RUN))))
     step = call(
         "encode", tasks, activation, staging, not width and _shares_scales(node), (len(encodings), *encodings.values())

@@ -16,15 +16,16 @@ FEWEST_OWNED, MOST_OWNED = 4, 12  # candidates of a thread; half of a block's mu
 def _gate_route(node: ops.Route, device: Gpu) -> Refusal | None:
     return (
         unless(node.ids.shape[1] <= WARP, f"more than {WARP} experts are used")
-        or need_rows(node.shares, node.logits)
+        or need_rows(node.shares, node.logits, node.logit_bias, node.choice_bias)
         or need_rows(node.ids, dtypes=[I32])
     )
 
 
 def _plan_route(node: ops.Route, device: Gpu) -> list[Launch]:
     tokens, experts = node.logits.shape
-    kernel = instance("layers/route.cu", "route", experts)
-    return [launch(kernel, tokens, WARP, rows(node.ids), rows(node.shares), rows(node.logits), node.ids.shape[1])]
+    kernel = instance("layers/route.cu", "route", experts, node.sigmoids)
+    scoring = node.logit_bias, node.choice_bias, node.ids.shape[1], node.normalized, float(node.scale)
+    return [launch(kernel, tokens, WARP, rows(node.ids), rows(node.shares), rows(node.logits), *scoring)]
 
 
 def _owned(vocabulary: int) -> int:

@@ -77,7 +77,7 @@ def rows(matrix: Tensor | None) -> tuple[Argument, ...]:
 def activation(node: Projection) -> tuple[Argument, ...]:
     k = node.x.shape[-1]
     head = node.norm.size if node.norm and node.norm.size != k else 0
-    return rows(node.x), rows(node.gate), node.norm, k, head, float(node.eps)
+    return rows(node.x), rows(node.gate), node.norm, k, head, float(node.eps), node.curve
 
 
 def routing(node: Projection) -> tuple[Argument, ...]:

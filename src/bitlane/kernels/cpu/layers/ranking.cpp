@@ -26,15 +26,34 @@ BL_INLINE void rank(float* best, i32* ids, i64 wanted, i64 size, LoadScores load
   }
 }
 
+struct Scoring {
+  const float *logit_bias, *choice_bias;
+  i64 sigmoids, normalized;
+  float scale;
+};
+
 // A task owns a run of tokens.
-void route(Task task, Rows<i32> ids, Rows<float> shares, Rows<const float> logits, i64 tokens, i64 experts, i64 used) {
+void route(Task task, Rows<i32> ids, Rows<float> shares, Rows<const float> logits, Scoring rule, i64 tokens,
+           i64 experts, i64 used) {
+  constexpr float LEAST_TOTAL = 1e-20f;
   for (i64 token = task.begin(tokens), end = task.end(tokens); token < end; ++token) {
+    const auto plus = [](Floats values, const float* bias, i64 at, i64 count) {
+      return bias ? values + load(bias + at, count) : values;
+    };
+    const auto scores = [&](i64 at, i64 count) {
+      const Floats biased = plus(load(logits[token] + at, count), rule.logit_bias, at, count);
+      return rule.sigmoids ? sigmoid(biased) : biased;
+    };
     float* best = shares[token];
-    rank<false>(best, ids[token], used, experts, [&](i64 at, i64 count) { return load(logits[token] + at, count); });
-    const float peak = best[0];
-    float total = 0;
-    for (i64 place = 0; place < used; ++place) total += best[place] = __builtin_expf(best[place] - peak);
-    for (i64 place = 0; place < used; ++place) best[place] /= total;
+    rank<false>(best, ids[token], used, experts,
+                [&](i64 at, i64 count) { return plus(scores(at, count), rule.choice_bias, at, count); });
+    for (i64 place = 0; place < used && rule.choice_bias; ++place) best[place] = scores(ids[token][place], 1)[0];
+    const float first = best[0];
+    float total = LEAST_TOTAL;
+    for (i64 place = 0; place < used; ++place)
+      total += best[place] = rule.sigmoids ? best[place] : __builtin_expf(best[place] - first);
+    for (i64 place = 0; place < used; ++place)
+      best[place] = best[place] / (!rule.sigmoids || rule.normalized ? total : 1) * rule.scale;
   }
 }
 

@@ -1,4 +1,5 @@
-// The activation, rms_norm(x) * silu(gate), as the records that each weight's codec takes. A task owns whole tokens.
+// The activation, rms_norm(x) * curve(gate), as the records that each weight's codec takes. A task owns whole tokens.
+#include "cpu/layers/curves.h"
 #include "cpu/layers/norm.h"
 #include "cpu/mul_mat/operands.h"
 
@@ -11,13 +12,14 @@ struct Activation {
   const float* norm;
   i64 tokens, k, norm_size;
   float eps;
+  Curve curve;
 
   void compute(float* row, i64 token) const {
     x.with_row(token, [&](const auto* from) { convert_row(row, from, k); });
     for (i64 at = 0; norm && at < k; at += norm_size) rms_normalize(row + at, row + at, norm, norm_size, eps);
     if (!gate) return;
     for_each_vector(k, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
-      store(row + at, load(row + at, count) * silu(load(gate[token] + at, count)), count);
+      store(row + at, load(row + at, count) * curved(curve, load(gate[token] + at, count)), count);
     });
   }
 };

@@ -4,24 +4,37 @@
 
 namespace bitlane {
 
-template <int USED, int VECTOR, int MOST_THREADS>
+// What each expert's result is multiplied by and what is then added, where those are given.
+struct ExpertTerms {
+  Rows<const i32> ids;
+  Rows<const float> scales, biases;
+};
+
+template <int USED, int VECTOR, int MOST_THREADS, bool SCALES, bool BIASES>
 __global__ void __launch_bounds__(MOST_THREADS, 1)
     mix_experts(Rows<float> out, Heads<const float> routed, Rows<const float> shares, Rows<const float> shared,
-                Rows<const float> shared_gate, Rows<const float> residual, int width) {
+                Rows<const float> shared_gate, Rows<const float> residual, ExpertTerms terms, int width) {
   release_next_kernel();
   wait_for_previous_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
   if (column >= width) return;
 
-  auto sums = residual ? load<VECTOR>(residual[token] + column) : Pack<float, VECTOR>{};
-  const auto add = [&](float share, const float* expert) {
-    const auto values = load<VECTOR>(expert + column);
+  using Values = Pack<float, VECTOR>;
+  Values sums = residual ? load<VECTOR>(residual[token] + column) : Values{};
+  const Values common = shared ? load<VECTOR>(shared[token] + column) : Values{};
+  const float common_gate = shared_gate ? *shared_gate[token] : 0;
+  const auto add = [&](float share, const Values& values) {
 #pragma unroll
     for (int i = 0; i < VECTOR; ++i) sums[i] += share * values[i];
   };
 #pragma unroll
-  for (int expert = 0; expert < USED; ++expert) add(shares[token][expert], routed[token][expert]);
-  add(sigmoid(*shared_gate[token]), shared[token]);
+  for (int place = 0; place < USED; ++place) {
+    const float share = shares[token][place];
+    const int expert = SCALES || BIASES ? terms.ids[token][place] : 0;
+    add(SCALES ? share * *terms.scales[expert] : share, load<VECTOR>(routed[token][place] + column));
+    if (BIASES) add(share, load<VECTOR>(terms.biases[expert] + column));
+  }
+  add(shared_gate ? sigmoid(common_gate) : 1, common);
   store(out[token] + column, sums);
 }
 

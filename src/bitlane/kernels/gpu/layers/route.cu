@@ -5,18 +5,31 @@
 
 namespace bitlane {
 
-template <int EXPERTS>
-__global__ void route(Rows<int> ids, Rows<float> shares, Rows<const float> logits, int used) {
-  constexpr int OWNED = ceil_div(EXPERTS, WARP);
-  release_next_kernel();
-  wait_for_previous_kernel();
-  const int token = blockIdx.x, lane = lane_index();
+constexpr float LEAST_TOTAL = 1e-20f;
 
+template <int EXPERTS, bool SIGMOIDS>
+__global__ void route(Rows<int> ids, Rows<float> shares, Rows<const float> logits, const float* logit_bias,
+                      const float* choice_bias, int used, int normalized, float scale) {
+  constexpr int OWNED = ceil_div(EXPERTS, WARP);
+  const int token = blockIdx.x, lane = lane_index();
+  const auto own = [&](int i) { return lesser(i * WARP + lane, EXPERTS - 1); };
+  release_next_kernel();
+  if (logit_bias) prefetch_to_l2(logit_bias + lesser(lane * WARP, EXPERTS - 1));
+  if (choice_bias) prefetch_to_l2(choice_bias + lesser(lane * WARP, EXPERTS - 1));
+  wait_for_previous_kernel();
+
+  const auto score_of_expert = [&](int expert) {
+    const float logit = logits[token][expert] + (logit_bias ? logit_bias[expert] : 0);
+    return SIGMOIDS ? sigmoid(logit) : logit;
+  };
   u32 left[OWNED];
 #pragma unroll
-  for (int i = 0; i < OWNED; ++i) left[i] = i * WARP + lane < EXPERTS ? ordered(logits[token][i * WARP + lane]) : 0;
+  for (int i = 0; i < OWNED; ++i) {
+    const float preference = score_of_expert(own(i)) + (choice_bias ? choice_bias[own(i)] : 0);
+    left[i] = i * WARP + lane < EXPERTS ? ordered(preference) : 0;
+  }
 
-  float logit = 0;
+  float score = 0;
   int id = 0;
 #pragma unroll 1
   for (int round = 0; round < used; ++round) {
@@ -29,12 +42,13 @@ __global__ void route(Rows<int> ids, Rows<float> shares, Rows<const float> logit
     holder = ~warp_max_unsigned(~holder);  // the lowest
 #pragma unroll
     for (int i = 0; i < OWNED; ++i) left[i] = i * WARP + lane == holder ? 0 : left[i];
-    if (lane == round) logit = score_of(best), id = holder;
+    if (lane == round) score = score_of(best), id = holder;
   }
+  if (choice_bias) score = score_of_expert(id);
 
-  const float highest = shuffle(logit, 0), weight = lane < used ? fast_exp(logit - highest) : 0;
-  const float share = weight * fast_reciprocal(warp_sum(weight));
-  if (lane < used) ids[token][lane] = id, shares[token][lane] = share;
+  const float first = shuffle(score, 0), weight = lane >= used ? 0 : SIGMOIDS ? score : fast_exp(score - first);
+  const float share = weight * (!SIGMOIDS || normalized ? fast_reciprocal(warp_sum(weight) + LEAST_TOTAL) : 1);
+  if (lane < used) ids[token][lane] = id, shares[token][lane] = share * scale;
 }
 
 }  // namespace bitlane

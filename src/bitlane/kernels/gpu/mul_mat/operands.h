@@ -101,7 +101,7 @@ struct AlignedRows : Rows {
   BL_INLINE void prefetch(int row, int column) const { prefetch_to_l2(bytes + row * stride + column * sizeof(T)); }
 };
 
-// rms_norm(x) * silu(gate), where those are given.
+// rms_norm(x) * curve(gate), where those are given.
 template <class Matrix = Rows>
 struct Activation {
   Matrix x, gate;
@@ -109,6 +109,7 @@ struct Activation {
   i64 k;
   i64 head;  // the run of values that is normalized by itself, a power of two from 8 to 256; 0 for the whole row
   alignas(8) float eps;
+  Curve curve;
 
   BL_INLINE bool normalizes_rows() const { return norm && !head; }
 
@@ -150,9 +151,12 @@ struct Activation {
         for (int i = 0; i < 8; ++i) values[i] *= factor;
       }
     }
-    if (gate) {
+    if (gate && curve == Curve::silu) {
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] *= silu(gates[i]);
+    } else if (gate) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values[i] *= curved(curve, gates[i]);
     }
     return values;
   }
