@@ -8,7 +8,7 @@ import typer
 
 import bitlane as bl
 from bitlane.cli.app import app
-from bitlane.engine import Model
+from bitlane.engine import Reply
 from bitlane.files.hub import resolve_model
 
 
@@ -51,8 +51,8 @@ def test_the_turns_of_a_chat_may_come_from_a_windows_file(bitlane, model):
 
 
 def test_model_output_is_never_markup(bitlane, model, monkeypatch):
-    pieces = "[red]a[/]\t:smile:\n", "\x1b[2J\r\x9b"
-    monkeypatch.setattr(Model, "generate", lambda *args, **options: (text for text in pieces))
+    pieces = ["[red]a[/]\t:smile:\n", "\x1b[2J\r\x9b"]
+    monkeypatch.setattr(Reply, "__iter__", lambda reply: reply.wait() or iter(pieces))
     assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\x1b[2J\r\x9b\n"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
     assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\\x1b[2J\\x0d\\x9b\n"

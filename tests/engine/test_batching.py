@@ -1,5 +1,7 @@
 """Sequences that share steps get the logits that they would alone."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -20,19 +22,24 @@ def forced(tokens, prompt_length, **options):
 
 
 def run_crowd(runner, tokens, others):
-    """With a pool of four pages. Returns the requests that read `tokens`, each with its logits."""
+    """With a pool of four pages, where the first, whose reader is late, has to give way.
+
+    Returns the requests that read `tokens`, each with its logits.
+    """
     arrivals = {
-        0: [forced(tokens[:135], 50, repeatable=True), forced(others[:4], 2)],
-        1: [forced(tokens[:80], 63, repeatable=True), forced(others[:30], 20)],
+        0: [forced(tokens[:100], 50, repeatable=True, taken=0), forced(others[:4], 2)],
+        2: [forced(tokens[:80], 63, repeatable=True), forced(others[:60], 20)],
         5: [forced(tokens[:104], 100)],
         40: [forced(tokens[:124], 120), forced(tokens[:110], 108, repeatable=True), forced(tokens[:5], 1)],
     }
-    engine, cancelled = Engine(runner), arrivals[1][1][0]
+    engine, cancelled = Engine(runner), arrivals[2][1][0]
     for turn in range(1000):
         for request, _ in arrivals.get(turn, ()):
             engine.add(request)
         if turn == 4:
             engine.cancel(cancelled)
+        if turn == 20:
+            arrivals[0][0][0].taken = math.inf
         if not engine.step() and turn > 40:
             break
     assert not engine.requests

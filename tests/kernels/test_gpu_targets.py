@@ -54,7 +54,7 @@ def launched(target):
         steps.extend(linked)
         return mock.Mock()
 
-    with mock.patch.multiple(GpuSim, link=record, must_compile=lambda *_: False):
+    with mock.patch.multiple(GpuSim, link=record, must_compile=lambda *_: False, compile=mock.Mock()):
         for model in MODELS:
             open_runner(model, Settings(device=device.name, context=192, fuse=False))  # one token, and all
             open_runner(model, Settings(device=device.name, context=4096, micro_batch=192)).build(every_size=True)

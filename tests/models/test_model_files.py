@@ -170,9 +170,6 @@ def test_a_prompt_that_gives_nan_leaves_none_behind(draft, call):
     model.tensors["token_embd.weight"] = model.tensors["token_embd.weight"].copy()
     model.tensors["token_embd.weight"][spoilt] = np.nan
     loaded, prompt = bl.load(model.save(), device="cpu", context=32), [*TOKENS, spoilt, 1]
-    if call == "logits":
-        assert np.isnan(loaded.logits(prompt)[-1]).all()
-    else:
-        with pytest.raises(bl.BitlaneError, match="NaN"):
-            list(loaded.generate(prompt))
+    with pytest.raises(bl.BitlaneError, match="NaN"):
+        list(getattr(loaded, call)(prompt))
     np.testing.assert_array_equal(loaded.logits(TOKENS), logits(model.source))

@@ -90,7 +90,9 @@ void causal_conv(Task task, Convolution op, Rows<const float> window) {
       [&](Plane* planes, Span, i64 index, i64 first, i64 size) {
         for (i64 step = 0; step < kept; ++step) read_column(planes[step], index * kept + step, first, size);
       },
-      [&](float* plane, i64 row, i64 first, i64 size) { read_column(plane, op.batch.spans * kept + row, first, size); });
+      [&](float* plane, i64 row, i64 first, i64 size) {
+        read_column(plane, op.batch.spans * kept + row, first, size);
+      });
 }
 
 void conv_update(Task task, Convolution op, Rows<const float> x, Rows<const float> input_gate) {

@@ -17,7 +17,9 @@ struct DeltaRule {
   i64 key_heads, heads, key_size, value_size;
   float eps;
 
-  Rows<float> state(i64 slot, i64 head) const { return {states + (slot * heads + head) * key_size * value_size, value_size}; }
+  Rows<float> state(i64 slot, i64 head) const {
+    return {states + (slot * heads + head) * key_size * value_size, value_size};
+  }
 
   // A token's key at unit length, and its query at its own scale.
   void normalize(float* key, float* query, i64 token, i64 key_head) const {

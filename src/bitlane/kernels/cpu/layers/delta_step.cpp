@@ -49,7 +49,8 @@ void delta_step(Task task, DeltaRule op) {
         return q[row] * updated;
       });
       convert_row(op.out[token][head], sums, columns);
-      if (const i32 slot = op.batch.checkpoint(token)) convert_row(op.state(slot, head).data, after.data, rows * columns);
+      if (const i32 slot = op.batch.checkpoint(token))
+        convert_row(op.state(slot, head).data, after.data, rows * columns);
     }
   }
 }

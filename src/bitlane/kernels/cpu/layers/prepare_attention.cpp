@@ -38,7 +38,8 @@ void prepare_attention(Task task, Heads<float> out, Cache<f16> keys, Cache<f16> 
       prepare(key, k.x[row][head], k.norm);
       store_cell(keys.cell(pages, head, position, size), key, size);
     }
-    for (i64 head = 0; head < v.heads; ++head) store_cell(values.cell(pages, head, position, size), v.x[row][head], size);
+    for (i64 head = 0; head < v.heads; ++head)
+      store_cell(values.cell(pages, head, position, size), v.x[row][head], size);
   }
 }
 

@@ -84,7 +84,7 @@ struct AttentionBlock {
 #pragma unroll 1
       for (int first = 0; first < keys_in(turn); first += RUN) {
         const int key = first_key(turn) + first;
-        const f16* from = cell(turn % 2 ? io.values : io.keys, key) + threadIdx.x * 8;
+        const f16* from = cell({turn % 2 ? io.values.data : io.keys.data, io.keys.heads}, key) + threadIdx.x * 8;
         sweep<RUN>(RUN, [&](int n, int row) {
           copy_async(slot.below(top, column, first + n * STEP), from + n * STEP * SIZE, row < end - key);
         });
@@ -117,8 +117,8 @@ struct AttentionBlock {
 
   // The tiles lie SPACING columns apart, from `first_column` on.
   template <int SPACING, int TILES>
-  BL_INLINE void write_part(int index, const Sums (&results)[TILES], int warp_row, int first_column, const float (&highest)[2],
-                             const float (&totals)[2]) const {
+  BL_INLINE void write_part(int index, const Sums (&results)[TILES], int warp_row, int first_column,
+                            const float (&highest)[2], const float (&totals)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = warp_row + Sums::row_of(2 * half);

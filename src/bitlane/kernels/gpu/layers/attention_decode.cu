@@ -1,4 +1,5 @@
-// Flash attention for decoding; see attention.h. Each row of the batch is a span by itself, whose queries make one tile.
+// Flash attention for decoding; see attention.h. Each row of the batch is a span by itself, whose queries make one
+// tile.
 //
 // The grid is (key heads x tiles, most parts). The keys of all rows are laid end to end, and a block takes the parts
 // that start in its even share. So a lone row is spread over the whole GPU, and gets the same bits in any company.
@@ -107,7 +108,8 @@ BL_INLINE void attend(const Block& block, Shared& shared) {
     }
 
     if (block.has(turn + 2) && block.part_of(turn + 2) == block.part_of(turn)) continue;
-    block.template write_part<WARPS * TILE>(block.part_of(turn), results, 0, own, highest, {totals[0][0], totals[0][2]});
+    block.template write_part<WARPS * TILE>(block.part_of(turn), results, 0, own, highest,
+                                            {totals[0][0], totals[0][2]});
     const auto clear = [](float& sum, int, int) { sum = 0; };
     for_each_sum(results, clear), for_each_sum(totals, clear);
     highest[0] = highest[1] = NO_SCORE;
@@ -116,7 +118,8 @@ BL_INLINE void attend(const Block& block, Shared& shared) {
 }
 
 template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN>
-__global__ void __launch_bounds__(THREADS, 2) attention_decode(const __grid_constant__ AttentionOperands<SIZE, RUN> io) {
+__global__ void __launch_bounds__(THREADS, 2)
+    attention_decode(const __grid_constant__ AttentionOperands<SIZE, RUN> io) {
   static_assert(BATCH <= WARPS * TILE, "a warp scores one tile of keys");
   using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN>;
   constexpr int TILES = ceil_div(GROUP, TILE);

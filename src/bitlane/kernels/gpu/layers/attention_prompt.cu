@@ -80,7 +80,8 @@ BL_INLINE void write_results(const Block& block, Heads<float> out, Heads<const f
 
 template <int SIZE, int GROUP, int BATCH, int SLOTS, int UNIT>
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
-    attention_prompt(const __grid_constant__ AttentionOperands<SIZE, UNIT> io, Heads<float> out, Heads<const float> gate) {
+    attention_prompt(const __grid_constant__ AttentionOperands<SIZE, UNIT> io, Heads<float> out,
+                     Heads<const float> gate) {
   static_assert(PAGE % ROWS == 0, "a block's rows lie in one page");
   using Block = AttentionBlock<SIZE, GROUP, ROWS, THREADS, BATCH, SLOTS, BATCH, UNIT>;
   struct alignas(MATRIX_ALIGNMENT) Shared {
@@ -104,8 +105,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS<SIZE>)
   for (int turn = 0; block.has(turn); turn += 2) {
     Sums scores[BATCH / TILE] = {};
     multiply<TRANSPOSED, WARPS>(scores, queries, block.take(turn), [&] { block.refill(turn); });
-    if (block.first_key(turn) + BATCH > block.position_of(0) + 1)
-      block.mask(scores, warp_row, block.first_key(turn));
+    if (block.first_key(turn) + BATCH > block.position_of(0) + 1) block.mask(scores, warp_row, block.first_key(turn));
     softmax.weigh(scores);
     const auto weights = rounded(scores);
     multiply<AS_IT_IS, WARPS>(softmax.results, weights, block.take(turn + 1),

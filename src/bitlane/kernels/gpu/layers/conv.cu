@@ -1,8 +1,8 @@
 // conv_update and causal_conv, which differ in where the inputs before a span lie.
 //
 // A thread owns one channel, and keeps its window in registers. For prompts, a block takes one run of a span. Only the
-// first run reaches back into the state, so that one also replaces it, with no race. For decoding, a block takes a whole
-// span, in runs of one row.
+// first run reaches back into the state, so that one also replaces it, with no race. For decoding, a block takes a
+// whole span, in runs of one row.
 #include "gpu/layers/operands.h"
 
 namespace bitlane {
@@ -27,7 +27,8 @@ __global__ void conv(const __grid_constant__ ConvOperands io) {
   static_assert(WHOLE_SPAN || (RUN >= HISTORY && PAGE % RUN == 0), "a checkpoint ends a run");
   const int channel = lesser<int>(blockIdx.x * blockDim.x + threadIdx.x, io.channels - 1);
   release_next_kernel();
-  const auto piece = WHOLE_SPAN ? Batch::Piece{io.batch.span(blockIdx.y), int(blockIdx.y), 0} : io.batch.piece(blockIdx.y, RUN);
+  const auto piece =
+      WHOLE_SPAN ? Batch::Piece{io.batch.span(blockIdx.y), int(blockIdx.y), 0} : io.batch.piece(blockIdx.y, RUN);
   const Span span = piece.span;
   const float* history = (io.histories ? io.histories[piece.span_index][channel] : io.states[span.source][channel]);
   if (piece.start == 0) prefetch_to_l2(history);

@@ -1,16 +1,16 @@
 // The delta rule token by token, for decoding: the state is read once and written once.
 //
-// Columns of a state are independent. A block owns 32 of one span's head, a lane one of these, and a warp ROWS of their rows.
-// With S the decayed state, the token writes u = strength (v - k S) and gives q S + (q . k) u, both linear in
-// S. So each warp works out its share of them, and one sum over the warps is all that a token needs.
+// Columns of a state are independent. A block owns 32 of one span's head, a lane one of these, and a warp ROWS of their
+// rows. With S the decayed state, the token writes u = strength (v - k S) and gives q S + (q . k) u, both linear in S.
+// So each warp works out its share of them, and one sum over the warps is all that a token needs.
 #include "gpu/layers/delta_rule.h"
 
 namespace bitlane {
 
 template <int SIZE, int ROWS>
 __global__ void __launch_bounds__(SIZE / ROWS * WARP, 1)
-    delta_recurrent(Heads<float> out, DeltaStates<SIZE> states, Heads<const float> q, Heads<const float> k, Heads<const float> v,
-                    DeltaGates gates, Batch batch, int key_heads, float eps) {
+    delta_recurrent(Heads<float> out, DeltaStates<SIZE> states, Heads<const float> q, Heads<const float> k,
+                    Heads<const float> v, DeltaGates gates, Batch batch, int key_heads, float eps) {
   constexpr int WARPS = SIZE / ROWS;
   struct alignas(8) Share {
     float write, result;

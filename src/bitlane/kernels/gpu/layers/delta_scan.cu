@@ -1,8 +1,8 @@
 // The second half of the chunked delta rule; see delta_chunks.h.
 //
-// A warp owns 16 columns of one head's state, in float32 registers from a span's first chunk to its last. It works on the
-// transpose of every equation, so that each product's result is the left factor of the next, and never needs another
-// warp. Warps share a block only for the chunks, which stream through STAGES buffers.
+// A warp owns 16 columns of one head's state, in float32 registers from a span's first chunk to its last. It works on
+// the transpose of every equation, so that each product's result is the left factor of the next, and never needs
+// another warp. Warps share a block only for the chunks, which stream through STAGES buffers.
 #include "gpu/layers/delta_chunks.h"
 
 namespace bitlane {
@@ -51,7 +51,8 @@ __global__ void __launch_bounds__((WARPS * WARP), 1)
   constexpr int THREADS = WARPS * WARP, COLUMNS = WARPS * TILE, KEY_TILES = SIZE / TILE;
   auto* const stages = dynamic_shared<Stage<SIZE, COLUMNS>>();
   const Span span = batch.span(blockIdx.z);
-  const int head = blockIdx.y, tokens = span.length, chunks = ceil_div(tokens, CHUNK), first_column = blockIdx.x * COLUMNS;
+  const int head = blockIdx.y, tokens = span.length, chunks = ceil_div(tokens, CHUNK),
+            first_column = blockIdx.x * COLUMNS;
   // A lane's two rows of each tile stand for neighbouring columns, so that they move to and from memory together.
   const int own = threadIdx.x / WARP * TILE + lane_index() / 4 * 2, column = first_column + own;
   const Rows<float> own_out = {out[span.first][head] + column, out.outer_stride};

@@ -1,5 +1,5 @@
-// sample. The grid is (slices of the vocabulary, rows). Each block finds the best of its slice, and a row's last block to
-// finish finds the best of those, and draws.
+// sample. The grid is (slices of the vocabulary, rows). Each block finds the best of its slice, and a row's last block
+// to finish finds the best of those, and draws.
 //
 // A candidate is one integer, its ordered score above its inverted id, so no two are equal. A thread owns OWNED.
 #include "common/draws.h"
