@@ -107,8 +107,8 @@ class Sampler:
 def logprob_of(token: int, logits: Array, alternatives: int) -> Logprob:
     gaps = logits - logits.max()
     total = math.log(np.exp(gaps).sum(dtype=np.float64))
-    best = best_ids(gaps, int(alternatives)) if alternatives else []
-    return Logprob(token, float(gaps[token]) - total, {int(id): float(gaps[id]) - total for id in best})
+    best: list[int] = best_ids(gaps, int(alternatives)).tolist() if alternatives else []
+    return Logprob(token, float(gaps[token]) - total, {id: float(gaps[id]) - total for id in best})
 
 
 def _chance(key: int, position: int) -> float:

@@ -102,7 +102,7 @@ class _PinnedMailbox(Mailbox):
             pinned, self._event = api.MemAllocHost(count * I32.itemsize), api.EventCreate(0)
         self._owners = Owner(device, "MemFreeHost", pinned), Owner(device, "EventDestroy", self._event)
         self._gpu, self._address = device, address
-        self._words = np.frombuffer((ctypes.c_int32 * count).from_address(pinned), I32)
+        self._words = np.ctypeslib.as_array((ctypes.c_int32 * count).from_address(pinned))
 
     def post(self) -> None:
         with self._gpu:

@@ -81,7 +81,11 @@ BL_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
 #elif defined(BL_SIM) && BL_ARCH >= 80
   sim::bl_sim_copy_later(shared, global, valid ? 16 : 0, valid ? 0 : 16);
 #else
-  *static_cast<Pack<u32, 4>*>(shared) = valid ? *static_cast<const Pack<u32, 4>*>(global) : Pack<u32, 4>{};
+  auto& to = *static_cast<Pack<u32, 4>*>(shared);
+  if (valid)  // to choose between the two values would take a place on the stack
+    to = *static_cast<const Pack<u32, 4>*>(global);
+  else
+    to = {};
 #endif
 }
 

@@ -84,7 +84,7 @@ struct AttentionBlock {
 #pragma unroll 1
       for (int first = 0; first < keys_in(turn); first += RUN) {
         const int key = first_key(turn) + first;
-        const f16* from = cell({turn % 2 ? io.values.data : io.keys.data, io.keys.heads}, key) + threadIdx.x * 8;
+        const f16* from = cell(turn % 2 ? io.values : io.keys, key) + threadIdx.x * 8;
         sweep<RUN>(RUN, [&](int n, int row) {
           copy_async(slot.below(top, column, first + n * STEP), from + n * STEP * SIZE, row < end - key);
         });
