@@ -135,7 +135,8 @@ def test_every_cpu_entry_is_checked():
     exported = set(re.findall(r"\0bl_signature_(\w+)", Path(library._name).read_text("latin-1")))
     if "mul_mat_amx" in exported:  # few processors have it, and it shares a plan
         assert signature_of(library, "mul_mat_amx") == signature_of(library, "mul_mat_gemm")
-    assert {step.entry for step in checked_steps(cpu)} | {"mul_mat_amx"} == exported | {"mul_mat_amx"}
+    unplanned = {"mul_mat_amx", "unplanned_copy"}  # the executor makes the latter's arguments, from its own structs
+    assert {step.entry for step in checked_steps(cpu)} | unplanned == exported | unplanned
 
 
 def test_every_gpu_source_is_checked():

@@ -46,6 +46,7 @@ class _Program:
     # Each array that may lack memory: its library, its index, and how far it reaches past its address.
     reaches: list[tuple[Library, int, int]]
     has_stream: bool
+    kernel: str  # of the last node
 
 
 def call(
@@ -84,6 +85,11 @@ def call(
     return out
 
 
+def program_for(op: Op, constant: Hashable, arrays: Sequence[Any], out: Any) -> _Program:
+    """What `call` would run for arrays that do not overlap `out`."""
+    return _program(op, constant, None, True, *(LIBRARIES[type(a)].inspect(a)[1] for a in (*arrays, out)))
+
+
 @lru_cache(CACHED_PROGRAMS)
 def _program(
     op: Op, constant: Hashable, weight: WeightKind | None, has_out: bool, *signatures: Signature, staged: bool = False
@@ -111,7 +117,8 @@ def _program(
         for index, ((library, *_), view) in enumerate(zip(signatures, views, strict=True))
         if library.may_lack_memory and view.size
     ]
-    return _Program(executable, out.shape, arena_shape, overlaps, reaches, not device.shares_host_memory)
+    kernel = plan.placed[-1].kernel.name if plan.placed else ""
+    return _Program(executable, out.shape, arena_shape, overlaps, reaches, not device.shares_host_memory, kernel)
 
 
 def _view(library: Library, address_class: int, *layout: Any) -> Tensor:

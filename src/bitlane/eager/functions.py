@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from bitlane import ops
+from bitlane.eager import unplanned
 from bitlane.eager.call import call
 from bitlane.eager.libraries import HOST, LIBRARIES
 from bitlane.eager.qtensor import QTensor
@@ -23,7 +24,8 @@ def concat(arrays: Sequence[ArrayT], *, axis: int = 0, out: ArrayT | None = None
     check_concat(arrays, axis)
     if isinstance(arrays[0], QTensor):
         return _concat_packed(arrays, axis, out)  # type: ignore[return-value]
-    return call(_concat, axis, arrays, out)  # type: ignore[no-any-return]
+    joined = unplanned.concat(_concat, arrays, axis, out)
+    return call(_concat, axis, arrays, out) if joined is None else joined  # type: ignore[no-any-return]
 
 
 def copy(src: Any, dst: ArrayT) -> ArrayT:
@@ -33,7 +35,9 @@ def copy(src: Any, dst: ArrayT) -> ArrayT:
     """
     if dst is None:
         raise BitlaneError("copy needs a destination array, not None")
-    return call(_copy, None, (src,), dst)  # type: ignore[no-any-return]
+    if unplanned.copy(_copy, src, dst) is None:
+        call(_copy, None, (src,), dst)
+    return dst
 
 
 def mul_mat(w: Any, x: ArrayT, *, experts: Any = None) -> ArrayT:

@@ -46,6 +46,10 @@ class Library(ABC):
     @abstractmethod
     def to_numpy(self, array: Any) -> Array: ...
 
+    def host_view(self, array: Any) -> Any:
+        """The array as kernels/executor/copy.h reads it, or None unless it has memory on the host."""
+        return None
+
     def check_memory(self, array: Any, end: int) -> None:  # noqa: B027
         """Refuse an array whose memory stops before the address `end`."""
 
@@ -80,6 +84,9 @@ class NumPy(Library):
         self.inspect(array)
         return np.asarray(array)
 
+    def host_view(self, array: Array) -> Array:
+        return self.to_numpy(array)
+
     def before_write(self, array: Array) -> None:
         if not array.flags.writeable:
             raise BitlaneError("the destination is read-only; give a writable array")
@@ -97,6 +104,7 @@ class PyTorch(Library):
 
     def __init__(self, torch: Any) -> None:
         self._torch, self._increment_version = torch, torch._C._increment_version  # the public wrapper doubles its time
+        self._dtypes: dict[Any, DType] = {}
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
         if array.requires_grad and self._torch.is_grad_enabled():
@@ -110,6 +118,20 @@ class PyTorch(Library):
             return address, (self, address & CLASS_BITS, dtype, array.shape, array.stride(), device)
         except (RuntimeError, ValueError):
             raise _no_memory(array) from None
+
+    def host_view(self, array: Any) -> Any:
+        if not array.is_cpu or (array.requires_grad and self._torch.is_grad_enabled()):
+            return None
+        try:
+            theirs, storage = array.dtype, array.untyped_storage()
+            if array.is_neg() or (theirs.is_complex and array.is_conj()):
+                return None
+            if (dtype := self._dtypes.get(theirs)) is None:
+                dtype = self._dtypes[theirs] = self.describe(theirs, (), (), HOST).dtype
+            end = (start := storage.data_ptr()) and start + storage.nbytes()
+            return array.data_ptr(), end, dtype, dtype.itemsize, array.shape, array.stride()
+        except (RuntimeError, ValueError):
+            return None
 
     def check_memory(self, array: Any, end: int) -> None:
         try:
@@ -176,6 +198,10 @@ class PyTorchSubclass(PyTorch):
         if not has_memory:
             raise _no_memory(array)
         return super().inspect(array)
+
+    def host_view(self, array: Any) -> Any:
+        self.inspect(array)
+        return super().host_view(array)
 
     def before_write(self, array: Any) -> None:
         raise BitlaneError(f"a {type(array).__name__} would not notice a write to its memory; give a plain tensor")

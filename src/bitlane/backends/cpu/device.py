@@ -41,12 +41,15 @@ class Cpu(Device):
         tasks = max(1, min(items // max(1, least_per_task), self.threads * TASKS_PER_THREAD))
         return tasks if tasks < self.threads else tasks - tasks % self.threads
 
+    def entry_point(self, entry: str) -> int:
+        return native.entry_point(self._library, entry)
+
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         calls = cast("Sequence[Call]", steps)
         if self.checks_arguments:
             for c in calls:
                 check_arguments(c.entry, signature_of(self._library, c.entry), c.arguments)
-        resolved = ((native.entry_point(self._library, c.entry), c.tasks, c.arguments) for c in calls)
+        resolved = ((self.entry_point(c.entry), c.tasks, c.arguments) for c in calls)
         return native.link_on_host(resolved, locate, self.threads)
 
     def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:

@@ -1,5 +1,6 @@
 // The CPU executor: runs a list of launches with the GIL released. It holds no policy.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -7,8 +8,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
+#include "executor/copy.h"
 #include "executor/pool.h"
 
 namespace nb = nanobind;
@@ -75,6 +78,13 @@ class Executable {
   int threads_;
 };
 
+// The kernel takes the moves, and may take their bytes and `streams` after them.
+void run_copy(Copy& copy, u64 entry, i64 tasks, int threads, bool streams) {
+  std::vector<u64> words = std::exchange(copy.moves.words, {});
+  words.insert(words.end(), {u64(copy.moves.bytes), streams});
+  Executable({{entry, tasks, 0}}, std::move(words), {}, threads).run({}, nb::none());
+}
+
 // The instruction sets that this processor runs, fastest first.
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;
@@ -108,6 +118,16 @@ NB_MODULE(_executor, module) {
   nb::class_<Executable>(module, "Executable")
       .def(nb::init<std::vector<Executable::Step>, std::vector<u64>, std::vector<Executable::Relocation>, int>())
       .def("run", &Executable::run, "addresses"_a, "stream"_a.none());
+  nb::class_<Copy>(module, "Copy")
+      .def_static("of", &Copy::of)
+      .def("join", &Copy::join)
+      .def("aim", &Copy::aim)
+      .def("layout", &Copy::layout)
+      .def("addresses", &Copy::addresses)
+      .def("run", run_copy)
+      .def_ro("source_type", &Copy::source_type)
+      .def_ro("to_type", &Copy::to_type)
+      .def("measure", [](const Copy& copy) { return std::tuple(copy.moves.bytes, copy.moves.runs, copy.converts); });
   module.def("instruction_sets", instruction_sets);
   module.def("address_of", address_of);
   module.attr("SCRATCH_BYTES") = SCRATCH_BYTES;

@@ -1,7 +1,11 @@
 // Copies or converts between any two layouts, one word or element at a time, in the destination's order.
 // A task owns an even share of every move.
+#include <array>
+#include <bit>
+
 #include "common/convert.h"
-#include "cpu/copies/move.h"
+#include "cpu/copies/loops.h"
+#include "cpu/hints.h"
 
 namespace bitlane {
 
@@ -12,6 +16,35 @@ BL_INLINE void copy_each(u8* __restrict to, const u8* __restrict from, i64 count
   for (i64 i = 0; i < count; ++i) store_as(to + i * to_stride, convert<To>(load_as<From>(from + i * from_stride)));
 }
 
+// LANES elements, of which one side is float16.
+template <class To, class From>
+BL_INLINE void convert_vector(u8* to, const u8* from, i64 to_stride, i64 from_stride) {
+  using Halves = Vector<u16, LANES>;
+  if constexpr (is_same<From, f16>) {
+    Halves halves = {};
+    if (from_stride == sizeof(f16))
+      halves = load_as<Halves>(from);
+    else
+      BL_UNROLLED_FOR (int i = 0; i < LANES; ++i) halves[i] = load_as<u16>(from + i * from_stride);
+    const Floats values = load(reinterpret_cast<const f16*>(&halves));
+    const u8* floats = reinterpret_cast<const u8*>(&values);
+    if (to_stride == sizeof(To)) return copy_each<To, f32>(to, floats, LANES, sizeof(To), sizeof(f32));
+    copy_each<To, f32>(to, floats, LANES, to_stride, sizeof(f32));
+  } else {
+    Floats values = {};
+    if (from_stride != sizeof(From))
+      values = from_lanes([&](int i) { return convert<f32>(load_as<From>(from + i * from_stride)); });
+    else if constexpr (is_same<From, i32>)
+      values = __builtin_convertvector(load_as<Ints>(from), Floats);
+    else
+      values = load(reinterpret_cast<const From*>(from));
+    Halves halves;
+    store(reinterpret_cast<f16*>(&halves), values);
+    if (to_stride == sizeof(f16)) return store_as(to, halves);
+    BL_UNROLLED_FOR (int i = 0; i < LANES; ++i) store_as<u16>(to + i * to_stride, halves[i]);
+  }
+}
+
 // With constant strides, the compiler makes vector loops of the common long stretches.
 template <class To, class From>
 BL_INLINE void copy_long_stretch(u8* to, const u8* from, i64 count, i64 to_stride, i64 from_stride) {
@@ -19,11 +52,11 @@ BL_INLINE void copy_long_stretch(u8* to, const u8* from, i64 count, i64 to_strid
   if constexpr (is_same<To, From>) {
     if (to_stride == TO && from_stride == 0) return copy_each<To, From>(to, from, count, TO, 0);
     if (to_stride == TO && from_stride == -FROM) return copy_each<To, From>(to, from, count, TO, -FROM);
-  } else if (to_stride == TO && from_stride == FROM) {
+  } else if constexpr (is_same<To, f16> || is_same<From, f16>) {
     // It does not know the vector conversions of float16, though.
-    if constexpr ((is_same<To, f16> && is_same<From, f32>) || (is_same<To, f32> && is_same<From, f16>))
-      for (; count >= LANES; count -= LANES, to += LANES * TO, from += LANES * FROM)
-        store(reinterpret_cast<To*>(to), load(reinterpret_cast<const From*>(from)));
+    for (; count >= LANES; count -= LANES, to += LANES * to_stride, from += LANES * from_stride)
+      convert_vector<To, From>(to, from, to_stride, from_stride);
+  } else if (to_stride == TO && from_stride == FROM) {
     return copy_each<To, From>(to, from, count, TO, FROM);
   }
   for (; count >= UNROLLED; count -= UNROLLED, to += UNROLLED * to_stride, from += UNROLLED * from_stride)
@@ -40,6 +73,12 @@ BL_INLINE void copy_stretch(u8* to, const u8* from, i64 count, i64 to_stride, i6
 template <class To, class From = To>
 void general_copy(Task task, List<Move> moves) {
   copy_shares<copy_stretch<To, From> >(task, moves);
+}
+
+void copy_words(Task task, const Move& move, i64 word) {
+  constexpr std::array BY_WIDTH{general_copy<u8>, general_copy<u16>, general_copy<u32>, general_copy<u64>,
+                                general_copy<Vector<u8, 16> >};
+  BY_WIDTH[std::countr_zero(u64(word))](task, {&move, &move + 1});
 }
 
 }  // namespace bitlane

@@ -1,7 +1,7 @@
 // A move of the copy planner, and the walk over its axes.
 #pragma once
 
-#include "cpu/vector.h"
+#include "common/entry.h"
 
 namespace bitlane {
 

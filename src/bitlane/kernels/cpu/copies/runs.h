@@ -1,7 +1,8 @@
 // Copying a run of bytes, through the caches or past them.
 #pragma once
 
-#include "cpu/copies/move.h"
+#include "cpu/copies/loops.h"
+#include "cpu/vector.h"
 
 namespace bitlane {
 
@@ -54,7 +55,5 @@ BL_INLINE void copy_streaming(u8* to, const u8* from, i64 bytes) {
   for (; at + LINE <= bytes; at += LINE) stream_line(to + at, from + at);
   copy_cached(to + at, from + at, bytes - at);
 }
-
-void row_copy(Task task, List<Move> moves, bool streams);
 
 }  // namespace bitlane

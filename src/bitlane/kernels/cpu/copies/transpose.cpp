@@ -4,13 +4,17 @@
 // built in scratch memory instead: each source line is read once, and each destination line is written once and whole.
 // Only a destination of close rows, which the cache does hold, is built in place.
 // A task owns a run of tiles, and the same share of the riders: narrow inputs, whose rows share lines with the tiles'.
+#include <array>
+#include <bit>
+
 #include "cpu/copies/runs.h"
 #include "cpu/interleave.h"
 
 namespace bitlane {
 
-// Shuffles that stay within 16-byte lanes are the cheap ones, so a vector holds several small squares side by side.
-constexpr int SQUARE_BYTES = 16, SQUARES = VECTOR_BYTES / SQUARE_BYTES;
+constexpr int SQUARES = VECTOR_BYTES / SQUARE_BYTES;  // side by side in a vector
+// A tile stays in L2, and its runs are long on both sides.
+constexpr i64 TILE_BYTES = 256 << 10, SOURCE_RUN_BYTES = 1024, CLOSE_ROW_BYTES = 256;
 // In rows. Those of a tile are too short for the processor to see them coming.
 constexpr int READ_AHEAD = 16, WRITE_AHEAD = 4;
 
@@ -37,18 +41,27 @@ BL_INLINE void transpose_squares(u8* to, i64 to_stride, const u8* from, i64 from
       store_as(to + (square * SIDE + row) * to_stride, Vector<unsigned __int128>(rows[row])[square]);
 }
 
+// An axis, cut into tiles. A remainder of less than one `step` joins the last tile.
 struct Side {
   Axis axis;
-  i64 tile, tiles;
+  i64 tile, step, tiles = ceil_div(axis.size - step + 1, tile);
 
-  // The last tile takes what is left, which the plan keeps from being less than one step.
   BL_INLINE i64 extent(i64 index) const { return index + 1 < tiles ? tile : axis.size - index * tile; }
+  BL_INLINE Axis of_tiles() const { return {tiles, tile * axis.to_stride, tile * axis.from_stride}; }
 };
 
-// Axes 0 and 1 of `tiles` count the tiles along x and y.
+// Axes 0 and 1 are x and y, each of at least one step.
 template <int WORD>
-void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool in_place, bool streams, List<Move> riders) {
+void transpose_tiles(Task task, Move tiles, bool streams) {
   constexpr i64 STEP_X = SQUARE_BYTES / WORD, STEP_Y = VECTOR_BYTES / WORD;
+  const Side y{tiles.axes[1], lesser(tiles.axes[1].size, SOURCE_RUN_BYTES / WORD), STEP_Y};
+  const Side x{tiles.axes[0], lesser(tiles.axes[0].size, ceil_div(TILE_BYTES / y.tile, LINE) * LINE / WORD), STEP_X};
+  tiles.count = tiles.count / (x.axis.size * y.axis.size) * x.tiles * y.tiles;
+  tiles.axes[0] = x.of_tiles();
+  tiles.axes[1] = y.of_tiles();
+  const bool in_place = y.axis.to_stride < CLOSE_ROW_BYTES && !streams;
+  // An odd number of lines, so that a column of the tile spreads over all the cache's sets.
+  const i64 pitch = in_place ? y.axis.to_stride : (ceil_div(x.tile * WORD + SQUARE_BYTES, LINE) | 1) * LINE;
   const i64 stride = x.axis.from_stride;
   for (i64 index = task.begin(tiles.count); index < task.end(tiles.count); ++index) {
     const Place tile = locate(tiles, index);
@@ -81,7 +94,18 @@ void tiled_transpose(Task task, Move tiles, Side x, Side y, i64 pitch, bool in_p
     }
   }
   if (streams) finish_streaming();
+}
+
+template <int WORD>
+void tiled_transpose(Task task, Move move, bool streams, List<Move> riders) {
+  transpose_tiles<WORD>(task, move, streams);
   row_copy(task, riders, false);
+}
+
+void transpose_words(Task task, const Move& move, i64 word, bool streams) {
+  constexpr std::array BY_WIDTH{transpose_tiles<1>, transpose_tiles<2>, transpose_tiles<4>, transpose_tiles<8>,
+                                transpose_tiles<16>};
+  BY_WIDTH[std::countr_zero(u64(word))](task, move, streams);
 }
 
 }  // namespace bitlane

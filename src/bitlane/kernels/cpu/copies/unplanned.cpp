@@ -1,0 +1,75 @@
+// Copies moves that no plan has seen, each with the loop that suits it. Axis 0 counts the bytes of a dense run.
+//
+// A task owns an even share of every large move, and the whole of the small ones that start in its share of the bytes.
+#include <bit>
+#include <utility>
+
+#include "cpu/copies/runs.h"
+
+namespace bitlane {
+namespace {
+
+constexpr i64 LEAST_SHARED_BYTES = 64 << 10, LEAST_STREAMED_RUN_BYTES = 1024, LEAST_TILED_WORDS = 256;
+constexpr i64 SHORT_STRETCH = 16, BAND_ROWS = 256;
+
+// Where the innermost axis is short, a band of rows is copied column by column while the cache holds it.
+void copy_in_bands(Task task, const Move& move, i64 word) {
+  const Axis row = move.axes[0], column = move.axes[1];
+  const i64 bands = column.size / BAND_ROWS, left = column.size % BAND_ROWS;
+  Move whole = move, rest = move;
+  whole.count = move.count / column.size * bands * BAND_ROWS;
+  whole.axes[0] = {BAND_ROWS, column.to_stride, column.from_stride};
+  whole.axes[1] = row;
+  whole.axes[2] = {bands, BAND_ROWS * column.to_stride, BAND_ROWS * column.from_stride};
+  for (int axis = 3; axis < MOST_AXES; ++axis) whole.axes[axis] = move.axes[axis - 1];
+  rest.to += bands * whole.axes[2].to_stride;
+  rest.from += bands * whole.axes[2].from_stride;
+  rest.count -= whole.count;
+  rest.axes[0] = {left, column.to_stride, column.from_stride};
+  rest.axes[1] = row;
+  copy_words(task, whole, word);
+  copy_words(task, rest, word);
+}
+
+// Its run is one word, so that axis is dropped, which leaves the last one free.
+void copy_lone_words(Task task, Move move, bool streams) {
+  const i64 word = move.axes[0].size;
+  move.count /= word;
+  for (int axis = 0; axis < MOST_AXES; ++axis) move.axes[axis] = axis + 1 < MOST_AXES ? move.axes[axis + 1] : Axis{1};
+
+  const Axis x = move.axes[0];
+  if (x.to_stride == word && x.size * word >= SQUARE_BYTES && move.count >= LEAST_TILED_WORDS) {
+    for (int y = 1; y < MOST_AXES; ++y) {
+      if (move.axes[y].from_stride != word || move.axes[y].size * word < VECTOR_BYTES) continue;
+      std::swap(move.axes[1], move.axes[y]);
+      return transpose_words(task, move, word, streams);
+    }
+  }
+  x.size < SHORT_STRETCH&& move.axes[1].size >= SHORT_STRETCH ? copy_in_bands(task, move, word)
+                                                              : copy_words(task, move, word);
+}
+
+void unplanned_copy(Task task, List<Move> moves, i64 bytes, bool streams) {
+  const i64 begin = task.begin(bytes), end = task.end(bytes);
+  i64 start = 0;
+  for (const Move& move : moves) {
+    const bool is_shared = move.count >= LEAST_SHARED_BYTES, is_mine = begin <= start && start < end;
+    start += move.count;
+    if (!is_shared && !is_mine) continue;
+
+    const Task share = is_shared ? task : Task{0, 1, task.scratch};
+    const i64 run = move.axes[0].size;
+    if (run == move.count && !is_shared) {
+      copy_cached(move.to, move.from, run);
+    } else if (run <= WIDEST_WORD && std::has_single_bit(u64(run))) {
+      copy_lone_words(share, move, streams);
+    } else {
+      row_copy(share, {&move, &move + 1}, streams && run >= LEAST_STREAMED_RUN_BYTES);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace bitlane
+
+BL_ENTRY(unplanned_copy, bitlane::unplanned_copy)
