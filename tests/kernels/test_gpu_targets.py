@@ -31,6 +31,7 @@ PLANNED_AS = {"sm_89": "sm_86", "sm_120": "sm_86", "gfx1151": "gfx1201"}
 MODELS = sorted(Path(__file__).parents[1].glob("data/*.gguf"))
 # For the kernels that the models leave out.
 CASES = [
+    layers.add_low_rank(9, {64: 16}),
     copies.conv_input(8192, 1),
     copies.copy((3100, 1031), copies.gapped, dtype=U8),
     weights.fused({"IQ3_S": 8}, 2048, 6),

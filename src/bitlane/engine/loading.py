@@ -7,7 +7,7 @@ from bitlane.backends import Device
 from bitlane.files.gguf_file import StoredTensor
 from bitlane.models.parameters import Need
 from bitlane.progress import track
-from bitlane.quants import weight_type
+from bitlane.quants import Packed, weight_type
 from bitlane.tensor import Buffer
 
 GPU_READERS = 4  # a GPU takes bytes faster than one thread can page them in
@@ -31,6 +31,11 @@ def load_weights(needs: Sequence[Need], device_of: Callable[[Need], Device]) -> 
 
 def _loaded(need: Need, device: Device) -> Buffer:
     assert need.source is not None
+    if callable(need.source):
+        operand = need.operand
+        return device.load_weight(
+            operand.format if isinstance(operand, Packed) else operand.dtype, need.source()
+        ).buffer
     if not isinstance(need.source, StoredTensor):
         return device.upload(need.source).buffer
     blocks = need.source.blocks.reshape(*need.operand.shape[:-1], -1)

@@ -14,7 +14,7 @@ from bitlane.engine.reply import Reply
 from bitlane.engine.request import Request
 from bitlane.engine.runner import Runner
 from bitlane.engine.sequence import ATTENDED_LEAD
-from bitlane.engine.settings import Settings, require_count
+from bitlane.engine.settings import Lora, Settings, require_count
 from bitlane.engine.token_ids import checked_ids
 from bitlane.engine.worker import Worker
 from bitlane.errors import BitlaneError, OutOfMemory
@@ -240,13 +240,14 @@ def load(
     n_cpu_moe: int = 0,
     parallel: int | None = None,
     repeatable: bool = True,
+    lora: Lora = None,
 ) -> Model:
     """Load a GGUF file, or `owner/repo[:QUANT]` from the Hugging Face hub.
 
     `strict` refuses to run any op off its device. `gpu_layers` keeps that many layers on the GPU, by default as many
     as fit, and `n_cpu_moe` keeps the experts of that many on the CPU. `context` bounds one sequence, and `parallel` the
     sequences in a step; by default they suit the memory. Without `repeatable`, a request with a seed may resume from
-    anything that was read before, as others do.
+    anything that was read before, as others do. `lora` is a GGUF adapter, or a dict from such files to their scales.
     """
     settings = Settings(
         device=device,
@@ -257,6 +258,7 @@ def load(
         n_cpu_moe=n_cpu_moe,
         parallel=parallel,
         repeatable=repeatable,
+        lora=lora,
     )
     return ready_model(open_runner(path_or_hub_id, settings))
 

@@ -13,10 +13,10 @@ from bitlane.engine.programs import Kind, Programs
 from bitlane.engine.scheduler import Limits, Step
 from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
 from bitlane.errors import OutOfMemory
-from bitlane.files.gguf_file import GgufFile, require_model
+from bitlane.files.gguf_file import GgufFile, read_gguf, require_model
 from bitlane.graph import Placer
 from bitlane.graph.select import require_kernels
-from bitlane.models.parameters import Parameters, Use
+from bitlane.models.parameters import Adapter, Parameters, Use
 from bitlane.ops import Family
 from bitlane.ops.sample import Draw, encode_draws
 from bitlane.tensor import I32, U8, Array, Role
@@ -30,10 +30,10 @@ class Runner:
         require_model(file)
         self.file, self.settings = file, settings
         self.device = open_device(settings.device, settings.threads)
-        self.budget = budget = fit(self._wanted(), settings)
+        self.budget = budget = fit(wanted_budget(file, settings), settings)
         self.context = int(budget.context)
         require_count("context", self.context, 1, MAX_CONTEXT)  # after the fit, which names the bytes needed
-        parameters = Parameters(file, budget.pages, budget.slots)
+        parameters = Parameters(file, budget.pages, budget.slots, adapters=_adapters(settings))
         self.decoder, self.needs = models.build(parameters), parameters.needs
         order = dict.fromkeys((self.device, budget.host, open_device("reference")))
         self.placer = Placer(list(order), settings.disabled, settings.is_strict)
@@ -59,23 +59,6 @@ class Runner:
         self.runs_ahead = all(budget.device_of(need).is_gpu for need in self.needs)
         self._has_cache = budget.has(Use.CACHE)
         self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.parallel)
-
-    def _wanted(self) -> Budget:
-        """A first build checks the file, and gives the sizes."""
-        settings, parameters = self.settings, Parameters(self.file)
-        decoder = models.build(parameters)
-        gpu = self.device if self.device.is_gpu else None
-        layers = len(decoder.layers)
-        return Budget(
-            needs=parameters.needs,
-            vocabulary=decoder.vocabulary,
-            gpu=gpu,
-            host=open_device("cpu", settings.threads) if gpu or self.device.is_coprocessor else self.device,
-            context=int(settings.context or min(decoder.trained_context, MAX_CONTEXT)),
-            gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
-            cpu_expert_layers=settings.n_cpu_moe,
-            micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH),
-        )
 
     def _allocate(self) -> None:
         load_weights(self.needs, self.budget.device_of)
@@ -142,3 +125,25 @@ class Runner:
         words = picks + encode_draws([*draws, *[Draw()] * (kind.rows - len(draws))])
         programs.last.write(programs.head_port.buffer.address, np.frombuffer(words, U8))
         programs[kind].run()
+
+
+def wanted_budget(file: GgufFile, settings: Settings) -> Budget:
+    """A first build checks the file, and gives the sizes."""
+    device, parameters = open_device(settings.device, settings.threads), Parameters(file, adapters=_adapters(settings))
+    decoder = models.build(parameters)
+    gpu = device if device.is_gpu else None
+    layers = len(decoder.layers)
+    return Budget(
+        needs=parameters.needs,
+        vocabulary=decoder.vocabulary,
+        gpu=gpu,
+        host=open_device("cpu", settings.threads) if gpu or device.is_coprocessor else device,
+        context=int(settings.context or min(decoder.trained_context, MAX_CONTEXT)),
+        gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
+        cpu_expert_layers=settings.n_cpu_moe,
+        micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH),
+    )
+
+
+def _adapters(settings: Settings) -> list[Adapter]:
+    return [Adapter(read_gguf(path), float(scale)) for path, scale in settings.adapter_scales.items()]

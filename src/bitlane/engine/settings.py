@@ -1,13 +1,16 @@
 """How a model is to be run."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
+from typing import Any
 
 from bitlane.errors import BitlaneError
 
 MAX_CONTEXT, MAX_MICRO_BATCH, MAX_PARALLEL = 2**24, 8192, 256
+
+Lora = str | os.PathLike[str] | Mapping[Any, float] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class Settings:
     n_cpu_moe: int = 0
     parallel: int | None = None
     repeatable: bool = True
+    lora: Lora = None
     micro_batch: int | None = None
     fuse: bool = True
     disabled: Collection[str] = ()
@@ -34,6 +38,17 @@ class Settings:
         require_count("n_cpu_moe", self.n_cpu_moe, 0)
         require_count("parallel", self.parallel, 1, MAX_PARALLEL)
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
+        for path, scale in self.adapter_scales.items():
+            if not (isinstance(scale, Real) and -1e30 < scale < 1e30):
+                raise BitlaneError(f"the adapter {path} has the scale {scale!r:.40}; give a finite number")
+
+    @property
+    def adapter_scales(self) -> Mapping[Any, float]:
+        if isinstance(self.lora, str | os.PathLike):
+            return {self.lora: 1.0}
+        if not isinstance(self.lora, Mapping | None):
+            raise BitlaneError(f"lora is {self.lora!r:.40}; give an adapter's path, or a dict from paths to scales")
+        return self.lora or {}
 
     @property
     def is_strict(self) -> bool:

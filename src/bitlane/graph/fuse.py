@@ -122,6 +122,8 @@ def _residual(total: ops.Add, uses: _Uses) -> Rewrite | None:
         return Rewrite(replace(product, outs=(total.out,), residual=total.a), [product])
     if (mix := uses.private_producer(total.b, ops.MixExperts)) and not mix.residual:
         return Rewrite(replace(mix, out=total.out, residual=total.a), [mix])
+    if (update := uses.private_producer(total.b, ops.AddLowRank)) and update.outs == (total.b,):
+        return Rewrite(replace(update, outs=(total.out,), residual=total.a), [update])
     norm = uses.private_producer(total.b, ops.RmsNorm)
     if norm and not norm.residual and (residual := total.a.try_reshape(*norm.x.shape)):
         return Rewrite(replace(norm, out=total.out.reshape(*norm.x.shape), residual=residual), [norm])
@@ -170,6 +172,25 @@ def _shared_input(projection: ops.Projection, uses: _Uses) -> Rewrite | None:
     return Rewrite(replace(projection, outs=outs, weights=weights), group[1:])
 
 
+def _sibling_updates(update: ops.AddLowRank, uses: _Uses) -> Rewrite | None:
+    """The adapters of the matrices of one projection."""
+    projection = uses.producer(update.xs[0], ops.MulMat)
+    readers = dict.fromkeys(
+        reader for out in (projection.outs if projection else ()) for reader in uses.readers[out.buffer]
+    )
+    group = [
+        node
+        for node in readers
+        if isinstance(node, ops.AddLowRank)
+        and not node.residual
+        and all(uses.writer.get(operand.buffer) is projection for operand in (*node.bases, *node.xs))
+    ]
+    if len(group) < 2 or group[0] is not update:
+        return None
+    outs, bases, xs, factors = zip(*(each for node in group for each in node.updates()), strict=True)
+    return Rewrite(ops.AddLowRank(outs, bases, xs, factors), group[1:])
+
+
 # One pass each, in this order.
 RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.CausalConv, _conv_update),
@@ -182,7 +203,9 @@ RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.Mul, _factor),
     (ops.Projection, _gate),
     (ops.Projection, _shared_input),
+    (ops.Projection, _gate),  # again, for a product that an adapter read too
     (ops.Projection, _norm),
+    (ops.AddLowRank, _sibling_updates),
 ]
 
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bitlane.errors import BitlaneError
-from bitlane.models import lfm2, llama, mamba, qwen3, qwen35, qwen35moe
+from bitlane.models import lfm2, llama, lora, mamba, qwen3, qwen35, qwen35moe
 from bitlane.models.decoder import Decoder
-from bitlane.models.layouts import plain_layout
+from bitlane.models.layouts import plain_adapter, plain_layout
 from bitlane.models.parameters import Parameters
 
 ARCHITECTURES: dict[str, Callable[[Parameters], Decoder]] = {
@@ -28,7 +28,12 @@ def build(parameters: Parameters) -> Decoder:
             f"give a model of one of {', '.join(ARCHITECTURES)}"
         )
     p = replace(parameters, file=plain_layout(parameters.file))
+    for adapter in p.adapters:
+        lora.require_fitting(p, adapter)
+    p = replace(p, adapters=[replace(each, file=plain_adapter(each.file, p.file)) for each in p.adapters])
     decoder = ARCHITECTURES[architecture](p)
     depth = decoder.settings.depth
     p.refuse_unused(skipped_blocks=range(depth, depth + decoder.settings.prediction_blocks))
+    for adapter in p.adapters:
+        lora.refuse_unused(p, adapter)
     return decoder

@@ -6,6 +6,7 @@ from itertools import accumulate
 
 from bitlane import ops
 from bitlane.models.layers import Layer, Linear, Norm
+from bitlane.models.lora import LowRank
 from bitlane.models.parameters import Parameters
 from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
@@ -18,6 +19,7 @@ class Decoder:
         self.settings, self.vocabulary, self.trained_context = s, s.vocabulary, s.trained_context
         self.embedding = p.matrix("token_embd.weight", s.vocabulary, s.width)
         self.embedding_scale = p.optional("token_embd.scale", 1)
+        self.adapted = LowRank.of(p, "token_embd", self.embedding)
         self.layers = [layer(p.of_layer(index)) for index in range(s.depth)]
         last = replace(p, layer=s.depth - 1)
         self.norm = Norm(last, final_norm, s.width, s.eps)
@@ -25,7 +27,8 @@ class Decoder:
 
     def embed(self, tokens: Tensor) -> Tensor:
         x = ops.get_rows(self.embedding, tokens)
-        return ops.mul(x, self.embedding_scale) if self.embedding_scale else x
+        x = ops.mul(x, self.embedding_scale) if self.embedding_scale else x
+        return self.adapted.after_lookup(x, tokens) if self.adapted else x
 
     def run(self, x: Tensor, batch: ops.Batch) -> list[Tensor]:
         """The residual stream before each layer, which a drafter may tap, and then after the last."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from bitlane import ops
+from bitlane.models.lora import LowRank
 from bitlane.models.parameters import Parameters
 from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
@@ -17,13 +18,15 @@ class Linear:
         matrix = tied_to if tied_to and not p.has(f"{name}.weight") else name
         self.weight = p.matrix(f"{matrix}.weight", rows, k)
         self.scale = p.optional(f"{matrix}.scale", 1)  # NVFP4 and FP8 files have one
+        self.adapted = LowRank.of(p, name, self.weight)
         self.bias = p.optional(f"{name}.bias", rows)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        if not (self.scale or self.bias):
+        if not (self.scale or self.adapted or self.bias):
             return ops.mul_mat(self.weight, x, out)
         y = ops.mul_mat(self.weight, x)
         y = ops.mul(y, self.scale) if self.scale else y
+        y = self.adapted.after_product(y, x) if self.adapted else y
         y = ops.add(y, self.bias) if self.bias else y
         return ops.copy(y, out) if out else y
 

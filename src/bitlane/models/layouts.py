@@ -48,6 +48,25 @@ def plain_layout(file: GgufFile) -> GgufFile:
     return plain
 
 
+def plain_adapter(adapter: GgufFile, plain: GgufFile) -> GgufFile:
+    """The parts of a stacked projection share its A, and each has its rows of B."""
+    stored = dict(adapter.stored)
+    for name, b in adapter.stored.items():
+        match, a = _STACKED.fullmatch(name.removesuffix(".lora_b")), adapter.stored.get(f"{name[:-1]}a")
+        if not (match and a and len(b.shape) == 2 and f"blk.{match['layer']}.attn_norm.weight" in plain.stored):
+            continue
+        keys, start = Keys(plain, int(match["layer"])), 0
+        parts = _PARTS[match["whole"]](keys, b.shape[0])
+        if parts and min(parts.values()) > 0:
+            del stored[a.name], stored[name]
+            for part, rows in parts.items():
+                for half, tensor in (("a", a), ("b", b.rows(start, start + rows))):
+                    new = f"{keys.prefix}{part}.weight.lora_{half}"
+                    stored[new] = replace(tensor, name=new)
+                start += rows
+    return replace(adapter, stored=stored)
+
+
 def _implied_keys(keys: Keys) -> dict[str, Any]:
     """Ollama marks a recurrent layer by giving it no key heads."""
     key_heads, marks = keys.value("attention.head_count_kv", 1), f"{keys.architecture}.attention.recurrent_layers"

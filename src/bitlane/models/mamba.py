@@ -7,6 +7,7 @@ from bitlane import ops
 from bitlane.models.decoder import Decoder
 from bitlane.models.keys import Keys
 from bitlane.models.layers import Linear, Norm, ShortConv
+from bitlane.models.lora import LowRank
 from bitlane.models.parameters import Parameters
 from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
@@ -42,6 +43,7 @@ class Layer:
         self.conv = ShortConv(p, "ssm_conv1d", inner, s.taps, silu=True)
         self.select = Linear(p, "ssm_x", self.rank + 2 * self.state_size, inner)
         self.dt, self.dt_bias = p.matrix("ssm_dt.weight", inner, self.rank), p.vector("ssm_dt.bias", inner)
+        self.dt_adapted = LowRank.of(p, "ssm_dt", self.dt)
         self.a, self.d = p.vector("ssm_a", inner, self.state_size), p.vector("ssm_d", inner)
         self.states = p.states("scan_state", inner, self.state_size)
         self.out = Linear(p, "ssm_out", width, inner)
@@ -51,6 +53,7 @@ class Layer:
         u = self.conv(u, batch)
         low_rank_dt, b, c = self.select(u).split(self.rank, self.state_size, self.state_size)
         dt = ops.mul_mat(self.dt, low_rank_dt)
+        dt = self.dt_adapted.after_product(dt, low_rank_dt) if self.dt_adapted else dt
         y = ops.selective_scan(self.states, batch, u, dt=dt, dt_bias=self.dt_bias, a=self.a, b=b, c=c, d=self.d)
         return ops.add(x, self.out(ops.silu_mul(gate, y)))
 

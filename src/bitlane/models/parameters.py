@@ -4,7 +4,9 @@ The tensors that it hands out have no memory yet. It notes what each needs, so t
 model against its devices before it reads any weights.
 """
 
+import math
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Self
@@ -30,12 +32,19 @@ class Need:
     operand: Operand
     use: Use
     layer: int
-    source: StoredTensor | Array | None = None
+    source: StoredTensor | Array | Callable[[], Array] | None = None  # a function gives GGUF blocks
 
     @property
     def identity(self) -> int:
         """Equal for those that may share memory. Names will not do, as two models may have the same."""
         return id(self.operand.buffer if self.source is None else self.source)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    file: GgufFile
+    scale: float
+    used: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,7 @@ class Parameters:
     slots: int = 1  # for recurrent states
     layer: int = 0  # whose device the tensors go to
     prefix: str = ""
+    adapters: Sequence[Adapter] = ()
     needs: list[Need] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # the names of the tensors that were asked for
 
@@ -75,16 +85,22 @@ class Parameters:
     def matrix(self, name: str, *shape: int) -> Operand:
         """(rows, k), or (experts, rows, k)."""
         stored = self.stored(name, shape)
-        kind, buffer = weight_type(stored.type), Buffer(stored.blocks.size, Role.WEIGHT, name=stored.name)
+        return self._matrix(stored.name, stored.type, shape, stored)
+
+    def computed(self, name: str, type: str, shape: Shape, blocks: Callable[[], Array]) -> Operand:
+        """A matrix that is made only when it is loaded."""
+        return self._matrix(self.prefix + name, type, shape, blocks)
+
+    def _matrix(self, name: str, type: str, shape: Shape, source: StoredTensor | Callable[[], Array]) -> Operand:
+        kind, count = weight_type(type), math.prod(shape)
+        nbytes = kind.row_bytes(count) if isinstance(kind, BlockFormat) else count * kind.itemsize
+        buffer = Buffer(nbytes, Role.WEIGHT, name=name)
         operand = Packed(buffer, kind, shape) if isinstance(kind, BlockFormat) else Tensor.dense(buffer, shape, kind)
-        self.needs.append(Need(operand, Use.EXPERTS if len(shape) == 3 else Use.MATRIX, self.layer, stored))
+        self.needs.append(Need(operand, Use.EXPERTS if len(shape) == 3 else Use.MATRIX, self.layer, source))
         return operand
 
     def values(self, name: str, *shape: int) -> Array:
-        stored = self.stored(name, shape)
-        kind = weight_type(stored.type)
-        floats = kind.decode(stored.blocks) if isinstance(kind, BlockFormat) else stored.blocks.view(kind)
-        return floats.astype(F32).reshape(shape)
+        return decoded(self.stored(name, shape)).reshape(shape)
 
     def vector(self, name: str, *shape: int) -> Tensor:
         return self.constant(self.prefix + name, self.values(name, *shape))
@@ -114,3 +130,9 @@ class Parameters:
             matters = int(block[1]) not in skipped_blocks if block else name.endswith((".weight", ".bias", ".scale"))
             if matters and name not in self.used:
                 raise unsupported(self.file, f"the tensor {name!r:.80} in a {self.keys.architecture}")
+
+
+def decoded(stored: StoredTensor) -> Array:
+    kind = weight_type(stored.type)
+    floats = kind.decode(stored.blocks) if isinstance(kind, BlockFormat) else stored.blocks.view(kind)
+    return floats.astype(F32).reshape(stored.shape)

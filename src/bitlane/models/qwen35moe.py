@@ -8,6 +8,7 @@ from bitlane.models import qwen35
 from bitlane.models.decoder import Decoder
 from bitlane.models.keys import Keys
 from bitlane.models.layers import Block, FeedForward, Linear
+from bitlane.models.lora import LowRank
 from bitlane.models.parameters import Parameters
 from bitlane.models.settings import DecoderSettings
 from bitlane.tensor import Tensor
@@ -52,11 +53,13 @@ class Experts:
     def __init__(self, p: Parameters, name: str, count: int, rows: int, k: int) -> None:
         self.weight = p.matrix(f"{name}.weight", count, rows, k)
         self.scales = p.optional(f"{name}.scale", count, 1)
+        self.adapted = LowRank.of(p, name, self.weight)
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
         """A row for each of the ids."""
         y = ops.mul_mat_indexed(self.weight, x, ids).reshape(ids.size, -1)
-        return ops.mul(y, ops.get_rows(self.scales, ids.reshape(-1))) if self.scales else y
+        y = ops.mul(y, ops.get_rows(self.scales, ids.reshape(-1))) if self.scales else y
+        return self.adapted.after_experts(y, x, ids) if self.adapted else y
 
 
 class MixtureOfExperts:

@@ -1,5 +1,6 @@
 """The ops: one file each, with its shape rule and its definition. Tensors are float32 unless a field says not."""
 
+from bitlane.ops.add_low_rank import AddLowRank, add_low_rank
 from bitlane.ops.attention import Attention, attention
 from bitlane.ops.batch import Batch
 from bitlane.ops.causal_conv import CausalConv, causal_conv
@@ -39,6 +40,7 @@ from bitlane.ops.store_cache import StoreCache, store_cache
 
 __all__ = [
     "Add",
+    "AddLowRank",
     "Attention",
     "Batch",
     "CausalConv",
@@ -69,6 +71,7 @@ __all__ = [
     "SiluMul",
     "StoreCache",
     "add",
+    "add_low_rank",
     "attention",
     "causal_conv",
     "clamped_swiglu",

@@ -210,6 +210,19 @@ def mix_experts(n: int, used: int, width: int, *, residual: bool) -> Case:
     return Case("mix_experts", f"n={n} used={used} width={width}" + " residual" * residual, build, FLOAT32_BOUND)
 
 
+def add_low_rank(n: int, ranks_by_width: dict[int, int], *, residual: bool = False) -> Case:
+    def build(on: Inputs) -> None:
+        updates = [
+            (Tensor.empty((n, width)), on.normal(n, width), on.normal(n, rank), on.uniform(-1, 1, rank, width))
+            for width, rank in ranks_by_width.items()
+        ]
+        outs, bases, xs, factors = zip(*updates, strict=True)
+        ops.emit(ops.AddLowRank(outs, bases, xs, factors, on.normal(*outs[0].shape) if residual else None))
+
+    name = " ".join(f"{rank}x{width}" for width, rank in ranks_by_width.items())
+    return Case("add_low_rank", f"n={n} {name}" + " residual" * residual, build, FLOAT32_BOUND)
+
+
 LOGITS: dict[str, Callable[[Array], Array]] = {
     "normal": lambda x: x,
     "ties": np.round,
@@ -256,6 +269,7 @@ def _tests() -> Iterator[Case]:
         yield from (route(n, 6, 2), route(n, 256, 8))
         yield from (mix_experts(n, 2, 64, residual=False), mix_experts(n, 8, 520, residual=True))
         yield rope(one(n, 200_000), 2, 256, 64, adjacent=False, magnitude=1.3)
+        yield from (add_low_rank(n, {523: 16}, residual=True), add_low_rank(n, {300: 48, 64: 16, 1: 16, 7: 32, 16: 16}))
     uneven = (UNEVEN_REPLIES, UNEVEN_PROMPTS)
     for layout in (one(1, 100), *uneven):
         yield from (rope(layout, 3, 32, 32, adjacent=True), store_cache(layout, 2, 64))

@@ -4,7 +4,7 @@ from typing import Any
 
 from bitlane import ops
 from bitlane.backends.cpu.device import Call, Cpu, call
-from bitlane.backends.cpu.layers.views import heads, rows, tasks_for
+from bitlane.backends.cpu.layers.views import heads, rows, tasks_for, tasks_for_channels
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.ops.elementwise import ELEMENTWISE, Elementwise
 from bitlane.tensor import I32
@@ -64,10 +64,23 @@ def _mix_plan(node: ops.MixExperts, cpu: Cpu) -> list[Call]:
     return [call("mix_experts", tasks, rows(node.out), heads(node.routed), *others, terms, *node.routed.shape)]
 
 
+def _low_rank_gate(node: ops.AddLowRank, cpu: Cpu) -> Refusal | None:
+    return need_rows(*node.outs, *node.bases, *node.xs, *node.factors, node.residual)
+
+
+def _low_rank_plan(node: ops.AddLowRank, cpu: Cpu) -> list[Call]:
+    calls = []
+    for out, base, x, factor in node.updates():
+        tasks = tasks_for_channels(cpu, out.shape[1], out.size + factor.size)
+        calls.append(call(node.NAME, tasks, *map(rows, (out, base, x, factor, node.residual)), *out.shape, x.shape[1]))
+    return calls
+
+
 KERNELS: tuple[Kernel[Any, Cpu], ...] = (
     Kernel("rms_norm", ops.RmsNorm, _norm_gate, _norm_plan),
     Kernel("layer_norm", ops.LayerNorm, _layer_norm_gate, _layer_norm_plan),
     *(Kernel(op.NAME, op, _elementwise_gate, _elementwise_plan) for op in ELEMENTWISE),
     Kernel("clamped_swiglu", ops.ClampedSwiglu, _swiglu_gate, _swiglu_plan),
     Kernel("mix_experts", ops.MixExperts, _mix_gate, _mix_plan),
+    Kernel("add_low_rank", ops.AddLowRank, _low_rank_gate, _low_rank_plan),
 )

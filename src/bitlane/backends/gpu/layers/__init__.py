@@ -3,7 +3,16 @@
 from typing import Any
 
 from bitlane.backends.gpu.device import Gpu
-from bitlane.backends.gpu.layers import attention, conv, delta_rule, prepare_attention, ranking, rowwise, selective_scan
+from bitlane.backends.gpu.layers import (
+    attention,
+    conv,
+    delta_rule,
+    low_rank,
+    prepare_attention,
+    ranking,
+    rowwise,
+    selective_scan,
+)
 from bitlane.backends.kernel import Kernel
 
 KERNELS: tuple[Kernel[Any, Gpu], ...] = (
@@ -14,4 +23,5 @@ KERNELS: tuple[Kernel[Any, Gpu], ...] = (
     *delta_rule.KERNELS,
     *selective_scan.KERNELS,
     *ranking.KERNELS,
+    *low_rank.KERNELS,
 )
