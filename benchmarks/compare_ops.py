@@ -31,7 +31,7 @@ from bitlane.harness import cases
 from bitlane.harness.case import Inputs, random_weights
 from bitlane.harness.cases.weights import BOUND, TYPES
 from bitlane.harness.check import link, nmse
-from bitlane.harness.timing import Ratio, Rotation, abba, measure_bandwidth
+from bitlane.harness.timing import Bandwidth, Ratio, Rotation, abba
 from bitlane.quants import FORMATS, Packed, weight_type
 from bitlane.tensor import Role, Tensor
 
@@ -128,10 +128,11 @@ def measure(options: argparse.Namespace, device: Device) -> Iterator[report.Row]
         copiers = {"memcpy": (PyTorch if device.is_gpu else NumPy)(device), "plain copy": rivals[0]}
     else:
         problems, copiers = mul_mat_problems(options.types, options.shapes, options.batches), {}
-    setup = {"device": f"{device} ({device.description})", "bandwidth": measure_bandwidth(device)}
+    setup = {"device": f"{device} ({device.description})"}
     setup["columns"] = [rival.name for rival in rivals] + list(copiers)
+    probe = Bandwidth(device)
     for problem in problems:
-        yield race(problem, rivals, copiers, options.rounds, options.hot) | setup
+        yield race(problem, rivals, copiers, options.rounds, options.hot) | setup | {"bandwidth": probe.sample()}
 
 
 def _types(text: str) -> list[str]:

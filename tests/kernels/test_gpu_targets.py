@@ -61,7 +61,7 @@ def launched(target):
             open_runner(model, Settings(device=device.name, context=4096, micro_batch=192)).build(every_size=True)
         for case in CASES:
             link(Inputs(device, []).build(case), device)
-    steps.append(device.stream_read(Tensor.empty((2**18,), I32))[0])
+    steps.extend(device.stream_read(Tensor.empty((2**18,), I32))[0])
     kernels = sorted({step.kernel for step in steps if isinstance(step, Launch)})
     return {source: list(instances) for source, instances in groupby(kernels, lambda kernel: kernel.source)}
 

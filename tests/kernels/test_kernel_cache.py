@@ -18,7 +18,7 @@ class CountingCompiler(Compiler):
 @pytest.fixture
 def kernel():
     gpu = open_device("gpu-sim")
-    return gpu.stream_read(gpu.zeros((2**18,), I32, Role.PORT))[0].kernel
+    return gpu.stream_read(gpu.zeros((2**18,), I32, Role.PORT))[0][0].kernel
 
 
 @pytest.fixture

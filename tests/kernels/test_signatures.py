@@ -100,14 +100,14 @@ def test_a_mismatch_names_the_kernel_and_the_argument(library, kernel, arguments
 @pytest.mark.parametrize("name", ["cpu", "gpu-sim"])
 def test_devices_check_what_they_link(name):
     device = open_device(name)
-    step, _ = device.stream_read(X)
+    (step, *_), _ = device.stream_read(X)
     with pytest.raises(TypeError, match=r"stream_read.*: no argument is left"):
         device.execute([replace(step, arguments=step.arguments[:-1])])
 
 
 def test_a_gpu_takes_each_parameter_as_one_argument():
     gpu = open_device("gpu-sim")
-    step, _ = gpu.stream_read(X)
+    (step, *_), _ = gpu.stream_read(X)
     with pytest.raises(TypeError, match=re.escape("arguments[0][1] falls in word 0 of parameter 1")):
         gpu.execute([replace(step, arguments=(step.arguments,))])
 
@@ -123,7 +123,7 @@ def steps_of(cases, device):
 def checked_steps(device):
     """Those that test_cases.py links, and those of the kernels that no case reaches, which are linked here."""
     with mock.patch.object(device, "link", wraps=device.link) as linked:
-        device.link([device.stream_read(X)[0]], nowhere)
+        device.link(device.stream_read(X)[0], nowhere)
         device.unpack(device.pack(weight_type("Q4_0"), np.zeros((1, 18), np.uint8)))
         link(Inputs(device, []).build(copies.copy((3100, 1031), copies.gapped, dtype=U8)), device)
     return steps_of(TESTS, device) + [step for call in linked.call_args_list for step in call.args[0]]

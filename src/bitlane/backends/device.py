@@ -50,8 +50,8 @@ class Device(ABC):
         return self.download(Tensor.dense(weight.buffer, weight.blocks_shape, U8))
 
     @abstractmethod
-    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
-        """A step that only reads `source`, whole mebibytes, and the partial sums of its 32-bit words."""
+    def stream_read(self, source: Tensor) -> tuple[list[Step], Tensor]:
+        """Steps that each only read `source`, whole mebibytes, in some way, and the partial sums of its words."""
 
     def must_compile(self, steps: Iterable[Step]) -> bool:
         """Whether linking these steps would have to run a compiler."""

@@ -23,6 +23,11 @@ def free_memory() -> int:
     return max(0, min([psutil.virtual_memory().available, *_room_under_limits()]))
 
 
+def largest_cache_bytes() -> int:
+    sizes = re.findall(r"(\d+)K", _read(*TOPOLOGY.glob("cpu0/cache/index*/size")))
+    return 1024 * max(map(int, sizes), default=0)
+
+
 def _allowed_cores() -> int:
     if not hasattr(os, "sched_getaffinity"):
         return psutil.cpu_count(logical=False) or 1

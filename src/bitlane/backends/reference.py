@@ -57,5 +57,5 @@ class Reference(Device):
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         return _Definitions(cast("Sequence[Define]", steps), locate)
 
-    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
+    def stream_read(self, source: Tensor) -> tuple[list[Step], Tensor]:
         raise BitlaneError("the reference device is not for timing; choose cpu or a GPU")

@@ -11,7 +11,7 @@ from bitlane.cli.op_options import Backend, Op, Pattern
 from bitlane.cli.options import Disable, Json, Threads
 from bitlane.graph.select import require_kernels
 from bitlane.harness import cases, perf
-from bitlane.harness.timing import measure_bandwidth
+from bitlane.harness.timing import Bandwidth
 
 Ab = Annotated[str | None, Option("--ab", metavar="KERNEL", help="Time with and without this kernel, as A, B, B, A.")]
 
@@ -33,8 +33,8 @@ def perf_ops(
         chosen = cases.matching(cases.BENCHMARKS, op or "concat,copy", pattern)
         rows = (perf.count(case, device, disabled, ab) for case in chosen)
     else:
-        chosen, bandwidth = cases.matching(cases.BENCHMARKS, op, pattern), measure_bandwidth(device)
-        head = f"{device} ({device.description}) reads {bandwidth / 1e9:.1f} GB/s"
+        chosen, bandwidth = cases.matching(cases.BENCHMARKS, op, pattern), Bandwidth(device)
+        head = f"{device} ({device.description}) reads {bandwidth.best / 1e9:.1f} GB/s"
         rows = (perf.measure(case, device, bandwidth, disabled, ab) for case in chosen)
     if as_json:
         print(json.dumps(list(rows), indent=2))

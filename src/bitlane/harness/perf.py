@@ -8,13 +8,13 @@ from bitlane.backends import Device
 from bitlane.backends.hexagon.device import Hexagon
 from bitlane.harness.case import Case
 from bitlane.harness.packets import count_packets
-from bitlane.harness.timing import Ratio, abba, prepare
+from bitlane.harness.timing import Bandwidth, Ratio, abba, prepare
 
 Row: TypeAlias = dict[str, Any]  # as the JSON has it
 AB_ROUNDS = 5
 
 
-def measure(case: Case, device: Device, bandwidth: float, disabled: Sequence[str], ab: str | None) -> Row:
+def measure(case: Case, device: Device, probe: Bandwidth, disabled: Sequence[str], ab: str | None) -> Row:
     timed, *slower = prepare(case, device, disabled, ab)
     comparison: Row = {}
     if slower:
@@ -24,7 +24,7 @@ def measure(case: Case, device: Device, bandwidth: float, disabled: Sequence[str
         comparison |= {"speedup": ratio.median, "speedup_low": ratio.low, "speedup_high": ratio.high}
     else:
         seconds = timed.measure(device)
-    rate = timed.bytes_moved / seconds
+    rate, bandwidth = timed.bytes_moved / seconds, probe.sample()
     return {
         **_labels(case, device),
         "kernels": timed.kernels,

@@ -11,18 +11,19 @@ from typing import NamedTuple
 import numpy as np
 
 from bitlane.backends import Device
-from bitlane.backends.steps import Location
+from bitlane.backends.host import largest_cache_bytes
+from bitlane.backends.steps import Executable, Location
 from bitlane.errors import BitlaneError
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.check import check, link
 from bitlane.tensor import U8, Array, Role, ceil_div
 
 # Operands rotate through this many bytes, which is several times any cache, in at most MAX_COPIES sets.
-CPU_ROTATION, GPU_ROTATION, MAX_COPIES = 120e6, 400e6, 1024
+CPU_ROTATION, GPU_ROTATION, MAX_COPIES = max(120e6, 4 * largest_cache_bytes()), 400e6, 1024
 LEAST_GPU_CALLS = 48  # to a run, so that starting it and waiting for it do not show
 WARM_UPS, LEAST_RUNS, MOST_RUNS, ENOUGH_SECONDS = 1, 5, 21, 0.2
 MOST_RUNS_A_TURN, SECONDS_A_TURN = 7, 0.05
-STREAM_BYTES, STREAM_CHUNK = 1 << 30, 1 << 24
+STREAM_BYTES, STREAM_CHUNK, STREAM_RUNS = 1 << 30, 1 << 24, 2
 
 
 def seconds_of_runs(run: Callable[[], object], device: Device, count: int = 0) -> list[float]:
@@ -36,19 +37,34 @@ def seconds_of_runs(run: Callable[[], object], device: Device, count: int = 0) -
     return times if count else times[WARM_UPS:]
 
 
-def measure_bandwidth(device: Device) -> float:
-    """The best streaming read of a gibibyte, in bytes a second."""
-    source = device.zeros((STREAM_BYTES,), U8, Role.PORT)
-    step, sums = device.stream_read(source)
-    words = np.random.default_rng(0).integers(2**32, size=STREAM_CHUNK // 4, dtype=np.uint32)
-    for offset in range(0, STREAM_BYTES, STREAM_CHUNK):
-        device.write(source.buffer.address + offset, words)
-    passes = 4 if device.is_gpu else 1  # one pass on a GPU is short enough for the launch to show
-    executable = device.link([step] * passes, lambda buffer: Location(buffer.address), replayed=True)
-    best = min(seconds_of_runs(lambda: executable.run((), None), device))
-    if (int(device.download(sums).sum()) - int(words.sum()) * (STREAM_BYTES // STREAM_CHUNK)) % 2**32:
-        raise BitlaneError(f"{device} read wrong bytes while its bandwidth was measured")
-    return STREAM_BYTES * passes / best
+class Bandwidth:
+    """A device's best streaming read of a gibibyte, in bytes a second.
+
+    A shared machine's drifts by a third within minutes, so `sample` is called beside each timing that it is to judge.
+    """
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._source = device, device.zeros((STREAM_BYTES,), U8, Role.PORT)
+        steps, self._sums = device.stream_read(self._source)
+        words = np.random.default_rng(0).integers(2**32, size=STREAM_CHUNK // 4, dtype=np.uint32)
+        for offset in range(0, STREAM_BYTES, STREAM_CHUNK):
+            device.write(self._source.buffer.address + offset, words)
+        self._sum = int(words.sum()) * (STREAM_BYTES // STREAM_CHUNK)
+        self._passes = 4 if device.is_gpu else 1  # one pass on a GPU is short enough for the launch to show
+        ways = [device.link([step] * self._passes, lambda b: Location(b.address), replayed=True) for step in steps]
+        self.best, self._way = max(((self._rate(way), way) for way in ways), key=lambda pair: pair[0])
+        self.sample()
+
+    def sample(self) -> float:
+        """The best so far."""
+        self.best = max(self.best, self._rate(self._way))
+        return self.best
+
+    def _rate(self, way: Executable) -> float:
+        seconds = min(seconds_of_runs(lambda: way.run((), None), self._device, STREAM_RUNS))
+        if (int(self._device.download(self._sums).sum()) - self._sum) % 2**32:
+            raise BitlaneError(f"{self._device} read wrong bytes while its bandwidth was measured")
+        return STREAM_BYTES * self._passes / seconds
 
 
 class Rotation(NamedTuple):

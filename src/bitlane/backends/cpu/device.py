@@ -52,6 +52,7 @@ class Cpu(Device):
         resolved = ((self.entry_point(c.entry), c.tasks, c.arguments) for c in calls)
         return native.link_on_host(resolved, locate, self.threads)
 
-    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
+    def stream_read(self, source: Tensor) -> tuple[list[Step], Tensor]:
         sums = self.zeros((self.threads * TASKS_PER_THREAD,), I32, Role.PORT)
-        return call("stream_read", sums.size, sums, source, source.nbytes), sums
+        ways = [(streams, ahead) for streams in (2, 4, 8) for ahead in (0, 2048)] + [(1, 8192)]
+        return [call("stream_read", sums.size, sums, source, source.nbytes, *way) for way in ways], sums

@@ -116,9 +116,9 @@ class Gpu(Device):
     is_gpu = True
     target: Target
 
-    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
+    def stream_read(self, source: Tensor) -> tuple[list[Step], Tensor]:
         threads, packs_per_thread, pack_bytes = 512, 16, 16
         blocks = source.nbytes // (threads * packs_per_thread * pack_bytes)
         sums = self.zeros((blocks * threads // WARP,), I32, Role.PORT)
         kernel = instance("stream_read.cu", "stream_read", threads, packs_per_thread)
-        return launch(kernel, blocks, threads, sums, source), sums
+        return [launch(kernel, blocks, threads, sums, source)], sums

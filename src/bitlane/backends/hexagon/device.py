@@ -61,5 +61,5 @@ class Hexagon(Device):
         words.append(step.arguments)
         return words.values
 
-    def stream_read(self, source: Tensor) -> tuple[Step, Tensor]:
+    def stream_read(self, source: Tensor) -> tuple[list[Step], Tensor]:
         raise BitlaneError("hexagon is emulated, so its times mean nothing; perf-ops counts its packets")
