@@ -5,7 +5,8 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
@@ -17,16 +18,20 @@ from bitlane.engine.sequence import ATTENDED_LEAD
 from bitlane.engine.settings import Lora, Settings, require_count
 from bitlane.engine.token_ids import checked_ids
 from bitlane.engine.worker import Worker
-from bitlane.errors import BitlaneError, OutOfMemory
+from bitlane.errors import BitlaneError, OutOfMemory, PromptTooLong
 from bitlane.files.gguf_file import read_gguf
 from bitlane.files.hub import resolve_model
 from bitlane.progress import track
 from bitlane.tensor import F32, Array
-from bitlane.text.chat import ChatTemplate
+from bitlane.text.chat import TEMPLATE_KEY, ChatTemplate
 from bitlane.text.defaults import sampling_defaults
+from bitlane.text.dialogue import Dialogue, dialogue_for
 from bitlane.text.sampling import Sampler, Sampling, require_alternatives
+from bitlane.text.schemas import checked_schema
 from bitlane.text.stream import TextStream
 from bitlane.text.tokenizer import Tokenizer
+from bitlane.text.tools import Toolbox
+from bitlane.text.turn import Guides, Turn
 
 Prompt = str | Iterable[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -49,6 +54,32 @@ class Options(TypedDict, total=False):
     seed: int | None
     logprobs: int | None
     prompt_logprobs: int | None
+    schema: Any  # a JSON schema, or anything with `model_json_schema()`
+
+
+class TurnOptions(TypedDict, total=False):
+    """Those that only a conversation has."""
+
+    thinking: bool | None
+    thinking_budget: int | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    variables: Mapping[str, Any] | None  # more of the template's
+
+
+class ChatOptions(Options, TurnOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True)
+class Info:
+    name: str  # of the file
+    context: int
+    bos_token: str | None
+    eos_token: str | None
+    end_ids: frozenset[int]
+    chat_template: str | None
 
 
 class Model:
@@ -58,27 +89,25 @@ class Model:
         self._open_runner: Runner | None = runner
         self._name = f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}"
         self._defaults = sampling_defaults(runner.file.metadata)
+        self._guides = Guides(runner.decoder.vocabulary)
         self._start_worker()
 
     def generate(self, text_or_token_ids: Prompt, **options: Unpack[Options]) -> Reply:
         """The text that follows the prompt, up to an end token, a stop string, `max_tokens` or a full context."""
-        return self._start([self._tokens_of(text_or_token_ids)], {"max_tokens": GENERATED_TOKENS, **options})[0]
+        return self._start([self._plain_turn(text_or_token_ids)], {"max_tokens": GENERATED_TOKENS, **options})[0]
 
-    def chat(self, messages: Messages, *, thinking: bool | None = None, **options: Unpack[Options]) -> Reply:
+    def chat(self, messages: Messages, **options: Unpack[ChatOptions]) -> Reply:
         """The assistant's next turn."""
-        return self._start([self._tokens_of_chat(messages, thinking)], options)[0]
+        return self._start_chats([messages], options)[0]
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[Options]) -> list[Reply]:
         """A finished reply for each prompt, in order."""
-        tokens = map(self._tokens_of, _each("prompts", prompts))
-        return self._finish(self._start(tokens, {"max_tokens": GENERATED_TOKENS, **options}, is_streamed=False))
+        turns = map(self._plain_turn, _each("prompts", prompts))
+        return self._finish(self._start(turns, {"max_tokens": GENERATED_TOKENS, **options}, is_streamed=False))
 
-    def chat_many(
-        self, conversations: Iterable[Messages], *, thinking: bool | None = None, **options: Unpack[Options]
-    ) -> list[Reply]:
+    def chat_many(self, conversations: Iterable[Messages], **options: Unpack[ChatOptions]) -> list[Reply]:
         """A finished reply for each conversation, in order."""
-        tokens = map(partial(self._tokens_of_chat, thinking=thinking), _each("conversations", conversations))
-        return self._finish(self._start(tokens, options, is_streamed=False))
+        return self._finish(self._start_chats(_each("conversations", conversations), options, is_streamed=False))
 
     def logits(self, token_ids: Iterable[int]) -> Array:
         """float32 (tokens, vocabulary), from a fresh state."""
@@ -99,12 +128,40 @@ class Model:
                 raise _closed()
         return logits
 
-    def tokenize(self, text: str) -> list[int]:
-        """The ids that `generate(text)` would read."""
-        return self._tokenizer.encode(text) or [self._opening_token()]
+    def tokenize(
+        self, text: str, *, add_bos: bool | None = None, special: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The ids that `generate(text)` would read. Without `special`, the text of a control token stays text."""
+        ids = self._tokenizer.encode(text, add_bos=add_bos, special=special, limit=limit)
+        return ids if ids or add_bos is False else [self._opening_token()]
+
+    def tokenize_chat(
+        self, messages: Messages, *, limit: int | None = None, **options: Unpack[TurnOptions]
+    ) -> list[int]:
+        """The ids that `chat(messages)` would read."""
+        _require_known(options, TurnOptions)
+        return self._chat_turn(messages, limit, **options).prompt
 
     def detokenize(self, token_ids: Iterable[int]) -> str:
         return self._tokenizer.decode(checked_ids(token_ids, self._runner.decoder.vocabulary))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """What a token stands for, which may be part of a character. A control token is spelled out."""
+        tokenizer = self._tokenizer
+        is_listed = 0 <= token_id < len(tokenizer)
+        return tokenizer.token_bytes(token_id) or tokenizer.spelling(token_id if is_listed else None).encode()
+
+    @property
+    def info(self) -> Info:
+        runner, tokenizer = self._runner, self._tokenizer
+        bos, eos = (tokenizer.spelling(id) or None for id in (tokenizer.bos_id, tokenizer.eos_id))
+        template = runner.file.metadata.get(TEMPLATE_KEY)
+        return Info(runner.file.path.name, runner.context, bos, eos, tokenizer.end_ids, template)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the device failed in its latest step, if it did."""
+        return self._worker.failure
 
     def close(self) -> None:
         """Cancels the replies that are under way, and frees the memory."""
@@ -122,20 +179,32 @@ class Model:
 
     # ---- Requests
 
-    def _tokens_of(self, prompt: Prompt) -> list[int]:
+    def _plain_turn(self, prompt: Prompt) -> Turn:
         runner = self._runner
         if isinstance(prompt, str):
             prompt = self._tokenizer.encode(prompt, limit=runner.context)
-        return self._within_context(checked_ids(prompt, runner.decoder.vocabulary)) or [self._opening_token()]
+        return Turn(checked_ids(prompt, runner.decoder.vocabulary) or [self._opening_token()], self._tokenizer)
 
-    def _tokens_of_chat(self, messages: Messages, thinking: bool | None) -> list[int]:
-        return self._tokens_of(self._template.encode(messages, thinking=thinking, limit=self._runner.context))
+    def _chat_turn(
+        self,
+        messages: Messages,
+        limit: int | None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: object = "auto",
+        parallel_tool_calls: bool = True,
+        thinking_budget: int | None = None,
+        **rendering: Any,
+    ) -> Turn:
+        require_count("thinking_budget", thinking_budget, 0)
+        toolbox = Toolbox.checked(tools, tool_choice, parallel_tool_calls)
+        turn = self._dialogue.turn(messages, toolbox, limit=limit, **rendering)
+        prompt = checked_ids(turn.prompt, self._runner.decoder.vocabulary) or [self._opening_token()]
+        return replace(turn, prompt=prompt, thinking_budget=thinking_budget)
 
     def _within_context(self, tokens: list[int]) -> list[int]:
-        if len(tokens) > (context := self._runner.context):
-            raise BitlaneError(
-                f"the prompt has {len(tokens):,} tokens, the context {context:,}; cut it, or raise -c (context=)"
-            )
+        if len(tokens) > self._runner.context:
+            raise PromptTooLong(len(tokens), self._runner.context)
         return tokens
 
     def _opening_token(self) -> int:
@@ -145,11 +214,20 @@ class Model:
                 return token
         raise BitlaneError("the prompt is empty and the model has no token to start from; give some text")
 
-    def _start(self, prompts: Iterable[list[int]], options: Options, *, is_streamed: bool = True) -> list[Reply]:
+    def _start_chats(
+        self, conversations: Iterable[Messages], options: ChatOptions, *, is_streamed: bool = True
+    ) -> list[Reply]:
+        _require_known(options, ChatOptions)
+        given = dict[str, Any](options)
+        own = {name: given.pop(name) for name in TurnOptions.__annotations__ if name in given}
+        turns = (self._chat_turn(messages, self._runner.context, **own) for messages in conversations)
+        return self._start(turns, given, is_streamed=is_streamed)
+
+    def _start(self, turns: Iterable[Turn], options: Mapping[str, Any], *, is_streamed: bool = True) -> list[Reply]:
         """Nothing starts unless all of it is good."""
-        runner, worker, given = self._runner, self._worker, dict[str, Any](options)
-        if unknown := given.keys() - Options.__annotations__.keys():
-            raise BitlaneError(f"there is no option {min(unknown)!r}; use {', '.join(Options.__annotations__)}")
+        runner, worker, given = self._runner, self._worker, dict(options)
+        _require_known(given, Options)
+        schema = None if (schema := given.pop("schema", None)) is None else checked_schema(schema)
         max_tokens, stop, alternatives = (
             given.pop("max_tokens", None),
             given.pop("stop", ()),
@@ -161,22 +239,23 @@ class Model:
         sampling = Sampling(**self._defaults | given)
         if (highest := max(sampling.logit_bias or [0])) >= runner.decoder.vocabulary:
             raise BitlaneError(f"logit_bias has the token id {highest}; give ids up to {runner.decoder.vocabulary - 1}")
-        requests = [
-            Request(
+        requests = []
+        for turn in turns:
+            tokens = self._within_context(turn.prompt)
+            request = Request(
                 tokens=tokens,
                 limit=int(min(len(tokens) + (math.inf if max_tokens is None else int(max_tokens)), runner.context + 1)),
                 repeatable=runner.settings.repeatable and sampling.is_determined,
                 taken=len(tokens) - ATTENDED_LEAD if is_streamed else math.inf,
-                sampler=Sampler(sampling),
-                stream=TextStream(self._tokenizer, stop),
+                sampler=Sampler(sampling, self._guides.guide(turn, schema)),
+                stream=TextStream(turn.tokenizer, stop),
                 end_ids=self._tokenizer.end_ids,
             )
-            for tokens in prompts
-        ]
-        for request in requests if alternatives is not None else ():
-            request.score_prompt(alternatives)
-        replies = [Reply(request, worker, self) for request in requests]
-        worker.submit(*requests)
+            if alternatives is not None:
+                request.score_prompt(alternatives)
+            requests.append((request, turn.parser()))
+        replies = [Reply(request, parser, worker, self) for request, parser in requests]
+        worker.submit(*(request for request, _ in requests))
         return replies
 
     @staticmethod
@@ -215,8 +294,13 @@ class Model:
         return Tokenizer.from_metadata(self._runner.file.metadata)
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate.from_metadata(self._runner.file.metadata, self._tokenizer)
+    def _dialogue(self) -> Dialogue:
+        return dialogue_for(ChatTemplate.from_metadata(self._runner.file.metadata, self._tokenizer), self._tokenizer)
+
+
+def _require_known(options: Mapping[str, Any], kind: type) -> None:
+    if unknown := options.keys() - kind.__annotations__.keys():
+        raise BitlaneError(f"there is no option {min(unknown)!r}; use {', '.join(kind.__annotations__)}")
 
 
 def _each(name: str, items: Any) -> Iterable[Any]:

@@ -1,12 +1,17 @@
 """What `generate` and `chat` return."""
 
 import asyncio
+import math
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Literal, NamedTuple, Self
 
 from bitlane.engine.request import FinishReason, Request
+from bitlane.engine.sequence import LONGEST_LEAD
 from bitlane.engine.worker import Worker
+from bitlane.text.message import Delta
+from bitlane.text.parser import ReplyParser
 from bitlane.text.sampling import Logprob
 
 
@@ -17,13 +22,23 @@ class Usage:
     completion_tokens: int
 
 
+class Update(NamedTuple):
+    """What a reply has gained since the last one."""
+
+    text: str
+    deltas: list[Delta]  # the same text, as parts of the message
+    logprobs: list[Logprob]  # the last may be an end token's
+    prompt_logprobs: list[Logprob]  # all of them
+    usage: Usage  # so far
+
+
 class Reply:
     """An iterator of text, for `for` or `async for`. Its attributes finish it first. Dropping it cancels it."""
 
-    def __init__(self, request: Request, worker: Worker, model: object) -> None:
-        self._request, self._worker = request, worker
+    def __init__(self, request: Request, parser: ReplyParser, worker: Worker, model: object) -> None:
+        self._request, self._parser, self._worker = request, parser, worker
         self._model = model  # which must not be freed yet
-        self._given = 0  # of the request's texts
+        self._given = self._parsed = 0  # of the request's texts
         self._kept: int | None = None  # if it was closed early, the tokens that its reader had had
 
     def __iter__(self) -> Self:
@@ -41,10 +56,35 @@ class Reply:
 
     async def __anext__(self) -> str:
         while (text := self._take()) == "":
-            await self._news()
+            await self._wait(_Bell(), self._has_news)
         if text is None:
             raise StopAsyncIteration
         return text
+
+    async def updates(self, seconds: float = 0) -> AsyncIterator[Update]:
+        """The first comes with the first token, and the last at the end. Those between are at least `seconds` apart.
+
+        With `math.inf` there is only one.
+        """
+        request, bell = self._request, _Bell()
+        if seconds == math.inf:
+            request.taken = math.inf
+            await self._wait(bell, self._has_ended)
+        while self._kept is None:
+            if not self._has_news():
+                request.taken = request.prompt_length + self._given
+                await self._wait(bell, self._has_news)
+            has_ended, start, end = self._has_ended(), self._given, len(request.texts)
+            # A reader that only pauses is not behind. It must keep its rank, and need not be woken for each token.
+            self._given, request.taken = end, request.prompt_length + end + LONGEST_LEAD
+            if has_ended:
+                self._finished()
+            text, deltas = "".join(request.texts[start:end]), self._parse(end, last=has_ended)
+            usage = self._usage(len(request.tokens) - request.prompt_length)
+            yield Update(text, deltas, request.logprobs[start:end], request.prompt_logprobs or [], usage)
+            if has_ended:
+                return
+            await bell.wait(self._worker, request, self._has_ended, seconds)
 
     @property
     def text(self) -> str:
@@ -57,9 +97,32 @@ class Reply:
         return request.tokens[request.prompt_length :][: self._kept]
 
     @property
-    def finish_reason(self) -> FinishReason:
+    def prompt_ids(self) -> list[int]:
+        return self._request.tokens[: self._request.prompt_length]
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's, in OpenAI's shape, with its reasoning and tool calls apart from its content."""
+        return self._parsed_whole().message
+
+    @property
+    def finish_reason(self) -> FinishReason | Literal["tool_calls"]:
         outcome = self._finished().outcome
-        return outcome if isinstance(outcome, str) and self._kept is None else "cancelled"
+        if self._kept is not None or not isinstance(outcome, str):
+            return "cancelled"
+        return "tool_calls" if outcome == "stop" and self._parser.tools and self._parsed_whole().called else outcome
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended it, if one did."""
+        stream = self._finished().stream
+        return stream.stopped_by if stream and self._kept is None else None
+
+    @property
+    def first_token_seconds(self) -> float:
+        """From the call to the first token, or to the end if there was none."""
+        called, *later = self._finished().times
+        return later[0] - called if later else 0.0
 
     @property
     def logprobs(self) -> list[Logprob] | None:
@@ -74,8 +137,7 @@ class Reply:
 
     @property
     def usage(self) -> Usage:
-        count, request = len(self.token_ids), self._request
-        return Usage(request.prompt_length, request.resumed, count)
+        return self._usage(len(self.token_ids))
 
     def wait(self) -> None:
         """Until it has ended."""
@@ -96,13 +158,27 @@ class Reply:
             self._worker.finish(self._request)
         return self._request
 
+    def _usage(self, count: int) -> Usage:
+        return Usage(self._request.prompt_length, self._request.resumed, count)
+
+    def _parse(self, end: int, *, last: bool) -> list[Delta]:
+        start, self._parsed = self._parsed, end
+        return self._parser.push("".join(self._request.texts[start:end]), last=last)
+
+    def _parsed_whole(self) -> ReplyParser:
+        self._parse(len(self._finished().texts[: self._kept]), last=True)
+        return self._parser
+
+    def _has_ended(self) -> bool:
+        return self._request.outcome is not None
+
     def _has_news(self) -> bool:
-        return self._given < len(self._request.texts) or self._request.outcome is not None
+        return self._given < len(self._request.texts) or self._has_ended()
 
     def _take(self) -> str | None:
         """The next piece of text, "" if there is none yet, or None at the end."""
         request, text = self._request, ""
-        has_ended = request.outcome is not None  # before the texts are counted, as more may come meanwhile
+        has_ended = self._has_ended()  # before the texts are counted, as more may come meanwhile
         while self._kept is None and not text and self._given < len(request.texts):
             text, self._given = request.texts[self._given], self._given + 1
         request.taken = max(request.taken, request.prompt_length + self._given)
@@ -111,12 +187,28 @@ class Reply:
         self._finished()
         return None
 
-    async def _news(self) -> None:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+    async def _wait(self, bell: "_Bell", has_news: Callable[[], bool]) -> None:
+        while not has_news():
+            await bell.wait(self._worker, self._request, has_news)
 
-        def wake() -> None:
-            with suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(news.set)
 
-        self._worker.notify(self._request, self._has_news, wake)
-        await news.wait()
+class _Bell:
+    """Wakes a coroutine from the engine's thread."""
+
+    def __init__(self) -> None:
+        self._loop, self._rung = asyncio.get_running_loop(), asyncio.Event()
+
+    def __call__(self) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._rung.set)
+
+    async def wait(
+        self, worker: Worker, request: Request, has_news: Callable[[], bool], seconds: float = math.inf
+    ) -> None:
+        """Until there may be news, or for so long."""
+        self._rung.clear()
+        worker.notify(request, has_news, self)
+        timer = self._loop.call_later(seconds, self._rung.set) if seconds < math.inf else None
+        await self._rung.wait()
+        if timer:
+            timer.cancel()

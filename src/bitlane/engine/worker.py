@@ -27,6 +27,7 @@ class Worker:
         self.process, self._inbox = os.getpid(), SimpleQueue[Message]()
         self._engine: Engine | None = Engine(runner)
         self._is_stopping = False
+        self.failure: str | None = None  # of the latest step
         self._thread = threading.Thread(target=self._serve, name="bitlane", daemon=True)
         self._thread.start()
 
@@ -48,7 +49,8 @@ class Worker:
         """Calls `wake`, from any thread, once `request` may have news."""
         if self.process != os.getpid():
             raise BitlaneError("this reply was started before a fork, in another process; make the call again here")
-        request.waiters.append(wake)
+        if wake not in request.waiters:
+            request.waiters.append(wake)
         self._inbox.put(None)  # it may have been paused
         if self._engine is None and request.outcome is None:  # it was sent as the model closed
             request.end("cancelled")
@@ -88,8 +90,10 @@ class Worker:
         while not self._is_stopping:
             try:
                 self._read_inbox(self._engine, wait=not is_busy)
-                is_busy = self._engine.step()
+                if is_busy := self._engine.step():
+                    self.failure = None
             except Exception as error:  # the device failed, and what it holds is in doubt
+                self.failure = str(error) or type(error).__name__
                 failed, self._engine = self._engine.requests, Engine(self._engine.runner)
                 while failed:
                     failed.pop().end(error)

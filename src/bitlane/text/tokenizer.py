@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to text, from a GGUF file's own vocabulary."""
 
+import copy
 import operator
 import os
 import re
@@ -95,6 +96,14 @@ class Tokenizer:
         if (printed := self._printed.get(id)) is None:
             printed = self._printed[id] = self._vocabulary.token_bytes(id) if 0 <= id < len(self) else b""
         return printed
+
+    def printing(self, *spellings: str) -> Self:
+        """One in which these control tokens print too, for a parser that must see them."""
+        if not (silent := [id for id in self._tokens.named(*spellings) if not self.token_bytes(id)]):
+            return self
+        other = copy.copy(self)
+        other._printed = self._printed | {id: self.spelling(id).encode() for id in silent}
+        return other
 
     def spelling(self, id: int | None) -> str:
         """The token as the vocabulary lists it; empty for None."""
