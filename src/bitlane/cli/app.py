@@ -18,6 +18,7 @@ from bitlane.cli.perf_ops import perf_ops
 from bitlane.cli.perplexity import perplexity
 from bitlane.cli.profile import profile
 from bitlane.cli.run import run
+from bitlane.cli.serve import serve
 from bitlane.cli.test_ops import test_ops
 from bitlane.errors import BitlaneError
 
@@ -31,7 +32,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, bench, perplexity, explain, profile, convert, devices, test_ops, perf_ops):
+for command in (run, serve, bench, perplexity, explain, profile, convert, devices, test_ops, perf_ops):
     app.command()(command)
 
 
