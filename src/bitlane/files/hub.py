@@ -47,13 +47,12 @@ def _from_hub(id: str, quant: str) -> Path:
 
 
 def _conversions(id: str, type: str) -> list[Path]:
-    """Of any revision."""
-    name = re.compile(rf"{re.escape(_stem(id, type))}(@\w+)?\.gguf")
-    return [path for path in (cache_folder() / "models").glob("*.gguf") if name.fullmatch(path.name)]
+    """Each lies in the folder of its revision, or, if that is not known, beside those."""
+    return [path for path in (cache_folder() / "models").rglob("*.gguf") if path.name == _file_name(id, type)]
 
 
-def _stem(id: str, type: str) -> str:
-    return f"{id.replace('/', '--')}-{type}"
+def _file_name(id: str, type: str) -> str:
+    return f"{id.replace('/', '--')}-{type}.gguf"
 
 
 def _current(id: str, quant: str, type: str) -> Path:
@@ -66,9 +65,11 @@ def _current(id: str, quant: str, type: str) -> Path:
             + repository.remedy(f"ask for a type that Bitlane converts to: {', '.join(FILE_TYPES)}")
         )
     revision = repository.fetch(["config.json"]).parent.name  # the hub's cache has a folder for each
-    converted = cache_folder() / "models" / f"{_stem(id, type)}@{revision[:12]}.gguf"
+    converted = cache_folder() / "models" / revision / _file_name(id, type)
     if not converted.is_file():
-        outdated = [path for path in _conversions(id, type) if path != converted and "@" in path.name]
+        outdated = [
+            path for path in _conversions(id, type) if path.parent not in (converted.parent, converted.parents[1])
+        ]
         convert(fetch_checkpoint(repository), converted, type, force=True)
         for path in outdated:
             path.unlink(missing_ok=True)
