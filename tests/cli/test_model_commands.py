@@ -2,6 +2,7 @@ import json
 import math
 import re
 
+import gguf
 import numpy as np
 import pytest
 import typer
@@ -34,12 +35,12 @@ def test_a_chat_remembers_until_it_is_cleared(bitlane, smollm2):
     assert ["Zed" in reply for reply in replies[2:5]] == [True, False, False]
 
 
-@pytest.mark.parametrize("text", ["Hello\n你好", ""])
-def test_a_prompt_may_come_from_a_flag_a_file_or_a_pipe(bitlane, model, data, tmp_path, text):
-    (tmp_path / "prompt").write_bytes(saved := f"{text}\n".replace("\n", "\r\n").encode("utf-8-sig"))
+def test_a_prompt_may_come_from_a_flag_a_file_or_a_pipe(bitlane, model, data, tmp_path):
+    text, path = "Hello\n\n你好", tmp_path / "prompt"
+    path.write_bytes(saved := f"{text}\n".replace("\n", "\r\n").encode("utf-8-sig"))
     expected = "".join(bl.load(data / "qwen35.gguf", device="cpu").generate(text, max_tokens=9, seed=3, top_k=5))
-    for source in (["-p", text], ["-f", tmp_path / "prompt"], []):
-        assert bitlane("run", *model, *source, "-n", 9, "--seed", 3, "--top-k", 5, stdin=saved).out == f"{expected}\n"
+    for source, piped in ((["-p", text], b""), (["-f", path], b""), ([], saved), (["-p", "Hello"], "你好\n".encode())):
+        assert bitlane("run", *model, *source, "-n", 9, "--seed", 3, "--top-k", 5, stdin=piped).out == f"{expected}\n"
 
 
 def test_the_turns_of_a_chat_may_come_from_a_windows_file(bitlane, model):
@@ -53,9 +54,9 @@ def test_the_turns_of_a_chat_may_come_from_a_windows_file(bitlane, model):
 def test_model_output_is_never_markup(bitlane, model, monkeypatch):
     pieces = ["[red]a[/]\t:smile:\n", "\x1b[2J\r\x9b"]
     monkeypatch.setattr(Reply, "__iter__", lambda reply: reply.wait() or iter(pieces))
-    assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\x1b[2J\r\x9b\n"
+    assert bitlane("run", *model, "-p", "Hi", "-n", 1).out == "[red]a[/]\t:smile:\n\x1b[2J\r\x9b\n"
     monkeypatch.setattr("sys.stdout.isatty", lambda: True)
-    assert bitlane("run", *model).out == "[red]a[/]\t:smile:\n\\x1b[2J\\x0d\\x9b\n"
+    assert bitlane("run", *model, "-p", "Hi", "-n", 1).out == "[red]a[/]\t:smile:\n\\x1b[2J\\x0d\\x9b\n"
 
 
 def test_a_full_context_is_no_failure(bitlane, model):
@@ -90,7 +91,26 @@ def test_explain_counts_what_is_off_the_device(bitlane, model):
     ran = bitlane("explain", *model, "--disable", "sample")
     assert "decode: 28 nodes, 1 off cpu (sample x 1), 2 splits" in ran.out
     assert "not cpu: sample: disabled" in ran.out
-    assert ran.err.count("fall back") == 1
+    assert ran.err.count("fall back") == 1 and ran.out.count("\n") < 20
+    assert bitlane("explain", *model, "--all").out.count("\n") > 2 * 28
+
+
+def test_inspect_tells_what_a_file_holds_and_needs(bitlane, data):
+    path = data / "llama.gguf"
+    short, long = (json.loads(bitlane("inspect", path, "-c", c, "-dev", "none", "--json").out) for c in (64, 640))
+    tensors = gguf.GGUFReader(path).tensors
+    assert short["runs"] and short["bits_per_weight"] == pytest.approx(
+        8 * sum(tensor.n_bytes for tensor in tensors) / sum(int(tensor.n_elements) for tensor in tensors)
+    )
+    assert long["memory_bytes"]["cache"] == 10 * short["memory_bytes"]["cache"] == 640 * 4 * 2 * 32 * 2
+    assert re.search(r"blk.N.ffn_down.weight +\| 64 x 96 +\| F16 x 4", bitlane("inspect", path).out)
+    ran = bitlane("inspect", "-m", path, "-c", 10**12, "--all")
+    assert ran.status == 0 and "runs here: no, out of memory" in ran.out and "llama.block_count" in ran.out
+
+
+@pytest.mark.parametrize("command", ["bench", "profile"])
+def test_a_remedy_names_the_commands_own_flags(bitlane, model, command):
+    assert re.search("lower -p, [^;]*-d", bitlane(command, *model, "-d", 10**12).err)
 
 
 def test_profile_accounts_for_every_node(bitlane, model, tmp_path):
@@ -103,10 +123,13 @@ def test_profile_accounts_for_every_node(bitlane, model, tmp_path):
 
 
 def test_the_manual_has_every_flag(data):
-    words = set(re.findall(r"[\w-]+", (data.parents[1] / "docs/command-line.md").read_text()))
+    pages = ((data.parents[1] / "docs" / name).read_text() for name in ("command-line.md", "server.md"))
+    words = set(re.findall(r"[\w-]+", " ".join(pages)))
     for name, command in typer.main.get_command(app).commands.items():
         assert name in words
-        assert all(words.intersection(flag.opts) for flag in command.params if flag.param_type_name == "option")
+        assert not [
+            flag.opts for flag in command.params if flag.param_type_name == "option" and words.isdisjoint(flag.opts)
+        ]
 
 
 def test_devices_lists_each_kind(bitlane):
@@ -125,7 +148,9 @@ def test_devices_lists_each_kind(bitlane):
         (["run", "-p", "Hello", "--device", "cuda:99"], "--device cpu|bitlane devices|cuda extra"),
         (["run", "-p", "Hello", "-c", 10**12], "bytes are needed"),
         (["run", "-i", "--temp", -1], "temperature is -1"),
-        (["run", "-sys", "Be brief"], "no chat template"),
+        (["run"], "the prompt is empty"),
+        (["run", "-p", " "], "the prompt is empty"),
+        (["run", "-i", "-sys", "Be brief"], "no chat template"),
         (["run", "-sys", "Be brief", "-no-cnv"], "give one of them"),
         (["run", "-f", "missing.txt"], "missing.txt"),
         (["bench", "-p", "many"], "whole numbers"),

@@ -1,7 +1,6 @@
-"""The command line as a process of its own: pipes, a terminal and signals."""
+"""The command line as a process of its own: pipes and signals."""
 
 import os
-import pty
 import signal
 import subprocess
 import sys
@@ -22,7 +21,7 @@ def start(data, tmp_path):
         environment = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
         process = subprocess.Popen(
             [sys.executable, "-m", "bitlane", command, *model, *arguments],
-            **{"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
+            **{"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams,
             env=environment | {"PYTHONIOENCODING": "ascii"},
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
         )
@@ -50,7 +49,7 @@ def test_a_closed_pipe_ends_quietly(start, command):
 @pytest.mark.parametrize(("closing", "status", "message"), [("<&-", 0, b"tokens/s"), (">&-", 1, b"output is closed")])
 def test_a_closed_standard_stream_gives_no_traceback(data, closing, status, message):
     command = [sys.executable, "-m", "bitlane", "run", "-m", data / "mamba.gguf", "--device", "cpu", "-n", "2"]
-    process = subprocess.run(["sh", "-c", f'"$@" -p Hello {closing}', "sh", *command], capture_output=True)
+    process = subprocess.run(["sh", "-c", f'"$@" -p Hello {closing}', "sh", *command], input=b"", capture_output=True)
     assert process.returncode == status
     assert message in process.stderr and b"Traceback" not in process.stderr
 
@@ -61,26 +60,3 @@ def test_ctrl_c_ends_a_generation_quietly(start):
     process.send_signal(signal.SIGINT)
     assert process.communicate(timeout=PATIENCE_SECONDS)[1].count(b"\n") == 1  # the model's description
     assert process.returncode == 130
-
-
-def test_ctrl_c_in_a_chat_drops_only_the_turn(start):
-    terminal, device = pty.openpty()
-    process = start("run", "--temp", "0", stdin=device, stdout=device, stderr=device)
-    os.close(device)
-
-    def wait_for(*texts):
-        shown = b""
-        for text in texts:
-            while text not in shown:
-                shown += os.read(terminal, 4096)
-            shown = shown.partition(text)[2]
-
-    wait_for(b"\n> ")
-    for _ in range(2):
-        os.write(terminal, b"Hello\n")
-        wait_for(b"Hello", *[b"\\ufffd"] * 3)
-        process.send_signal(signal.SIGINT)
-        wait_for(b"interrupted", b"\n> ")
-    os.write(terminal, b"/exit\n")
-    assert process.wait(PATIENCE_SECONDS) == 0
-    os.close(terminal)

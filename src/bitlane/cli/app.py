@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 from pathlib import Path
+from typing import Annotated
 
 import typer
 
@@ -13,6 +14,8 @@ from bitlane.cli.bench import bench
 from bitlane.cli.convert import convert
 from bitlane.cli.devices import devices
 from bitlane.cli.explain import explain
+from bitlane.cli.flags import BadFlag, WholeWordCommand, show_version
+from bitlane.cli.inspect import inspect
 from bitlane.cli.output import printable
 from bitlane.cli.perf_ops import perf_ops
 from bitlane.cli.perplexity import perplexity
@@ -22,7 +25,7 @@ from bitlane.cli.serve import serve
 from bitlane.cli.test_ops import test_ops
 from bitlane.errors import BitlaneError
 
-INTERRUPTED = 130  # typer's status after Ctrl-C
+BAD_FLAG, INTERRUPTED = 2, 130  # as typer's own statuses
 
 app = typer.Typer(
     help="Runs GGUF weights, still packed, at the speed of memory.",
@@ -32,8 +35,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, serve, bench, perplexity, explain, profile, convert, devices, test_ops, perf_ops):
-    app.command()(command)
+for command in (run, serve, bench, perplexity, inspect, explain, profile, convert, devices, test_ops, perf_ops):
+    app.command(cls=WholeWordCommand)(command)
+
+
+@app.callback()
+def _common(
+    version: Annotated[bool, typer.Option("--version", callback=show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
@@ -49,10 +59,13 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
         app(prog_name="bitlane")
+    except BadFlag as error:
+        print(f"bitlane: {printable(str(error))}", file=sys.stderr)
+        sys.exit(BAD_FLAG)
     except (BitlaneError, OSError) as error:
         sys.exit(f"bitlane: {printable(str(error))}")
     except MemoryError:
-        sys.exit("bitlane: out of memory; lower -c or -ub, or use a smaller model")
+        sys.exit("bitlane: out of memory; free some, or use a smaller model or fewer tokens")
     except SystemExit as exited:
         if exited.code == INTERRUPTED:
             os._exit(INTERRUPTED)  # without waiting for the threads that compile kernels or load weights

@@ -1,60 +1,120 @@
 """bitlane bench"""
 
+import csv
 import json
-from dataclasses import asdict
-from enum import StrEnum, auto
-from typing import Annotated
+import re
+import sys
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from bitlane.cli.model_options import ModelOptions, with_model_options
+from bitlane.cli.model_options import ModelOptions, context_set_by, listed
+from bitlane.cli.options import with_option_groups
 from bitlane.cli.output import print_table
 from bitlane.engine import Model
 from bitlane.errors import BitlaneError
 from bitlane.harness import bench as harness
 from bitlane.progress import track
 
+Values = list[str] | None
+Row = dict[str, Any]
+# The settings that get a column if they vary, by their names in llama-bench's JSON.
+SETTINGS = {"n_threads": "threads", "n_gpu_layers": "ngl", "n_cpu_moe": "ncmoe", "n_ubatch": "ub"}
 
-class Output(StrEnum):
-    MD = auto()
-    JSON = auto()
 
-
-@with_model_options
+@with_option_groups
 def bench(
     options: ModelOptions,
-    prompts: Annotated[str, Option("-p", "--n-prompt", help="Prompt lengths, with commas; 0 is none.")] = "512",
-    generations: Annotated[str, Option("-n", "--n-gen", help="Tokens to generate, likewise.")] = "128",
-    depths: Annotated[str, Option("-d", "--n-depth", help="Tokens already in the context, likewise.")] = "0",
-    sequences: Annotated[str, Option("-npl", "--n-parallel", help="Sequences at once, likewise.")] = "1",
+    model: Annotated[Values, Option("-m", "--model", help="GGUF files, or owner/repo[:QUANT].")] = None,
+    repository: Annotated[Values, Option("-hf", "-hfr", "--hf-repo", help="The same, on the hub.")] = None,
+    device: Annotated[Values, Option("--device", "-dev", help="Devices; a slash joins those of one run.")] = None,
+    threads: Annotated[Values, Option("-t", "--threads", help="CPU threads.")] = None,
+    gpu_layers: Annotated[Values, Option("-ngl", "--gpu-layers", "--n-gpu-layers", help="Layers on the GPU.")] = None,
+    n_cpu_moe: Annotated[Values, Option("--n-cpu-moe", "-ncmoe", help="Layers whose experts stay on the CPU.")] = None,
+    micro_batch: Annotated[Values, Option("-ub", "--ubatch-size", help="Tokens read at once.")] = None,
+    prompts: Annotated[Values, Option("-p", "--n-prompt", help="Prompt lengths, by default 512; 0 is none.")] = None,
+    generations: Annotated[Values, Option("-n", "--n-gen", help="Tokens to generate, by default 128.")] = None,
+    depths: Annotated[Values, Option("-d", "--n-depth", help="Tokens already in the context.")] = None,
+    sequences: Annotated[Values, Option("-npl", "--n-parallel", help="Sequences at once.")] = None,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1)] = 5,
-    output: Annotated[Output, Option("-o", "--output")] = Output.MD,
+    output: Annotated[Literal["md", "json", "jsonl", "csv"], Option("-o", "--output")] = "md",
 ) -> None:
-    """Measure tokens a second, for reading a prompt (pp) and for generating (tg)."""
-    lengths = [(n, 0) for n in _counts("-p", prompts) if n] + [(0, n) for n in _counts("-n", generations) if n]
-    counts = [count for count in _counts("-npl", sequences) if count]
-    tests = [harness.Test(*n, depth, count) for depth in _counts("-d", depths) for count in counts for n in lengths]
+    """Measure tokens a second, for reading a prompt (pp) and for generating (tg).
+
+    A flag that takes several values may be repeated, or have commas between them. Every combination is measured.
+    """
+    lengths = [(n, 0) for n in _counts("-p", prompts) or [512] if n]
+    lengths += [(0, n) for n in _counts("-n", generations) or [128] if n]
+    combinations = product(_counts("-d", depths) or [0], _counts("-npl", sequences) or [1], lengths)
+    tests = [harness.Test(*length, depth, count) for depth, count, length in combinations if count]
     if not tests:
         raise BitlaneError("there is nothing to measure; give -p or -n above 0, and -npl above 0")
-    runner = options.open(max(test.context for test in tests), max(counts))
-    model = Model(runner)
-    results = [(test, harness.bench(model, test, repetitions)) for test in track(tests, "Measuring")]
-    if output is Output.JSON:
-        setup = {"model_filename": str(runner.file.path), "device": str(runner.budget), "n_ubatch": runner.micro_batch}
-        figures = ("avg_ts", "stddev_ts", "samples_ts")
-        print(
-            json.dumps([setup | asdict(t) | {name: getattr(r, name) for name in figures} for t, r in results], indent=2)
-        )
-        return
+    sources = [{"model": name} for name in listed(model)] + [{"repository": name} for name in listed(repository)]
+    swept: dict[str, list[Any]] = {
+        "device": [name.replace("/", ",") for name in listed(device)],
+        "threads": _counts("-t", threads, least=-1),
+        "gpu_layers": listed(gpu_layers),
+        "n_cpu_moe": _counts("-ncmoe", n_cpu_moe),
+        "micro_batch": _counts("-ub", micro_batch),
+    }
+    choices = [[{name: value} for value in values] for name, values in swept.items() if values]
+    changes: list[Row] = [
+        {k: v for part in parts for k, v in part.items()} for parts in product(sources or [{}], *choices)
+    ]
+    setups = [replace(options, **change) for change in changes]
+    for setup in setups:  # a slip in the last must not cost the results of the others
+        setup.settings(None), setup.file()
+    rows: list[Row] = []
+    try:
+        for setup in setups:
+            rows += _measure(setup, tests, repetitions)
+    finally:
+        if rows:
+            _print(rows, output)
+
+
+def _measure(options: ModelOptions, tests: list[harness.Test], repetitions: int) -> list[Row]:
+    with context_set_by("-p, -n, -d, -npl"):
+        runner = options.open(max(test.context for test in tests), max(test.n_parallel for test in tests))
+    setup = {"model_filename": str(runner.file.path), "device": str(runner.budget), "n_threads": options.threads}
+    setup |= {"n_gpu_layers": options.gpu_layers, "n_cpu_moe": options.n_cpu_moe, "n_ubatch": runner.micro_batch}
     rows = []
-    for test, result in results:
-        traffic = f"{result.avg_ts * runner.bytes_a_token / 1e9:.1f}" if test.n_gen and test.n_parallel == 1 else ""
-        rate = f"{result.avg_ts:.2f} ± {result.stddev_ts:.2f}"
-        rows.append((runner.file.path.name, runner.budget, test, rate, traffic))
-    print_table(("model", "device", "test", "t/s", "GB/s"), rows)
+    with Model(runner) as model:
+        for test in track(tests, "Measuring"):
+            result = harness.bench(model, test, repetitions)
+            traffic = result.avg_ts * runner.bytes_a_token / 1e9 if test.n_gen and test.n_parallel == 1 else None
+            figures = {name: getattr(result, name) for name in ("avg_ts", "stddev_ts", "samples_ts")}
+            rows.append(setup | asdict(test) | figures | {"test": str(test), "gb_per_s": traffic})
+    return rows
 
 
-def _counts(flag: str, text: str) -> list[int]:
-    if not all(part.strip().isdecimal() for part in text.split(",")):
-        raise BitlaneError(f"{flag} is {text!r}; give whole numbers, with commas between them")
-    return [int(part) for part in text.split(",")]
+def _print(rows: list[Row], output: str) -> None:
+    if output == "json":
+        print(json.dumps(rows, indent=2))
+    elif output == "jsonl":
+        print(*map(json.dumps, rows), sep="\n")
+    elif output == "csv":
+        writer = csv.DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    else:
+        varied = [name for name in SETTINGS if len({row[name] for row in rows}) > 1]
+        cells = (
+            (
+                *(Path(row["model_filename"]).name, row["device"], *(row[name] for name in varied), row["test"]),
+                f"{row['avg_ts']:.2f} ± {row['stddev_ts']:.2f}",
+                f"{row['gb_per_s']:.1f}" if row["gb_per_s"] else "",
+            )
+            for row in rows
+        )
+        print_table(("model", "device", *(SETTINGS[name] for name in varied), "test", "t/s", "GB/s"), cells)
+
+
+def _counts(flag: str, values: Values, least: int = 0) -> list[int]:
+    for text in (parts := listed(values)):
+        if not re.fullmatch("-?[0-9]{1,18}", text) or int(text) < least:
+            raise BitlaneError(f"{flag} has {text!r}; give whole numbers, with commas between them")
+    return [int(text) for text in parts]

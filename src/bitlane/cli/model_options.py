@@ -1,30 +1,47 @@
 """The options that the commands with a model share."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import wraps
-from typing import Annotated, Any
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from bitlane.cli.flags import BadFlag
 from bitlane.cli.options import Disable, Threads
-from bitlane.engine import Runner, Settings, open_runner
-from bitlane.errors import BitlaneError
+from bitlane.engine import Runner, Settings
+from bitlane.errors import BitlaneError, OutOfMemory
+from bitlane.files.gguf_file import GgufFile, local_path, read_gguf
+from bitlane.files.hub import resolve_model
+from bitlane.text.chat import TEMPLATE_KEY
+from bitlane.text.prompts import read_text
+
+ALL_LAYERS = 2**31 - 1
 
 Model = Annotated[
     str | None, Option("-m", "--model", help="A GGUF file, or owner/repo[:QUANT]. By default, SmolLM2-135M-Instruct.")
 ]
-Repository = Annotated[str | None, Option("-hf", "--hf-repo", help="owner/repo[:QUANT] on the Hugging Face hub.")]
+Repository = Annotated[
+    str | None, Option("-hf", "-hfr", "--hf-repo", help="owner/repo[:QUANT] on the Hugging Face hub.")
+]
+RepositoryFile = Annotated[str | None, Option("-hff", "--hf-file", help="The file to take of that repository.")]
 DeviceName = Annotated[str, Option("--device", "-dev", help="One of those that `bitlane devices` lists, or auto.")]
 GpuLayers = Annotated[
-    int | None,
-    Option("-ngl", "--gpu-layers", "--n-gpu-layers", min=-1, help="Layers on the GPU. By default, as many as fit."),
+    str, Option("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N|all|auto", help="Layers on the GPU.")
 ]
 CpuMoe = Annotated[int, Option("--n-cpu-moe", "-ncmoe", min=0, help="Keep the experts of N layers on the CPU.")]
+AllCpuMoe = Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep all experts on the CPU.")]
 MicroBatch = Annotated[
     int | None, Option("-ub", "--ubatch-size", help="Tokens read at once. By default 512, or 2048 on a GPU.")
 ]
+Lora = Annotated[list[str] | None, Option("--lora", metavar="FILE", help="Apply a GGUF adapter. Repeatable.")]
+ScaledLora = Annotated[list[str] | None, Option("--lora-scaled", metavar="FILE:SCALE", help="The same, scaled.")]
+TemplateFile = Annotated[str | None, Option("--chat-template-file", help="A Jinja template, in place of the model's.")]
+RopeScaling = Annotated[Literal["none", "linear", "yarn"] | None, Option(help="In place of the model's.")]
+RopeScale = Annotated[float | None, Option(min=1, help="Stretch the context this many times.")]
+RopeBase = Annotated[float | None, Option(min=0, help="In place of the model's.")]
+YarnContext = Annotated[int | None, Option(min=0, help="The context before YaRN stretches it.")]
 Strict = Annotated[bool, Option("--strict", help="Fail if any op would run off its device.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Run the model's plain ops.")]
 NoRepeatable = Annotated[
@@ -39,46 +56,110 @@ Context = Annotated[
 class ModelOptions:
     model: Model = None
     repository: Repository = None
+    repository_file: RepositoryFile = None
     device: DeviceName = "auto"
     threads: Threads = None
-    gpu_layers: GpuLayers = None
+    gpu_layers: GpuLayers = "auto"
     n_cpu_moe: CpuMoe = 0
+    cpu_moe: AllCpuMoe = False
     micro_batch: MicroBatch = None
+    lora: Lora = None
+    lora_scaled: ScaledLora = None
+    chat_template_file: TemplateFile = None
+    rope_scaling: RopeScaling = None
+    rope_scale: RopeScale = None
+    rope_freq_base: RopeBase = None
+    yarn_orig_ctx: YarnContext = None
     strict: Strict = False
     no_fuse: NoFuse = False
     no_repeatable: NoRepeatable = False
     disable: Disable = None
 
     def open(self, context: int | None, parallel: int | None = 1) -> Runner:
+        settings = self.settings(context, parallel)  # before any download
+        return Runner(self.file(), settings)
+
+    def settings(self, context: int | None, parallel: int | None = 1) -> Settings:
         """As in llama.cpp, -c 0, -t -1 and -ngl -1 ask for the defaults."""
-        if self.model is not None and self.repository is not None:
-            raise BitlaneError("both -m and -hf name a model; give one of them")
-        settings = Settings(
-            device=self.device,
+        return Settings(
+            device=_device_name(self.device),
             strict=self.strict,
             threads=None if self.threads == -1 else self.threads,
             context=context or None,
-            gpu_layers=None if self.gpu_layers == -1 else self.gpu_layers,
-            n_cpu_moe=self.n_cpu_moe,
+            gpu_layers=_layer_count(self.gpu_layers),
+            n_cpu_moe=ALL_LAYERS if self.cpu_moe else self.n_cpu_moe,
             parallel=parallel,
             repeatable=not self.no_repeatable,
+            lora=self._adapters(),
             micro_batch=self.micro_batch,
             fuse=not self.no_fuse,
             disabled=self.disable or (),
         )
-        return open_runner(self.repository if self.model is None else self.model, settings)
+
+    def file(self) -> GgufFile:
+        """With the keys that flags set."""
+        template = None if self.chat_template_file is None else read_text(self.chat_template_file)
+        file = read_gguf(resolve_model(self._name()))
+        metadata = file.metadata | self._rope_keys(file)
+        if template is not None:
+            metadata = {key: value for key, value in metadata.items() if not key.startswith(TEMPLATE_KEY)}
+            metadata[TEMPLATE_KEY] = template
+        return replace(file, metadata=metadata)
+
+    def _name(self) -> str | None:
+        if self.model is not None and self.repository is not None:
+            raise BitlaneError("both -m and -hf name a model; give one of them")
+        if self.repository_file is None:
+            return self.repository if self.model is None else self.model
+        if self.repository is None:
+            raise BitlaneError("-hff names a file of a repository; give that with -hf")
+        return f"{self.repository.partition(':')[0]}:{self.repository_file}"
+
+    def _rope_keys(self, file: GgufFile) -> dict[str, Any]:
+        keys = {"scaling.type": self.rope_scaling, "scaling.factor": self.rope_scale, "freq_base": self.rope_freq_base}
+        keys["scaling.original_context_length"] = self.yarn_orig_ctx
+        return {f"{file.metadata.get('general.architecture')}.rope.{key}": to for key, to in keys.items() if to}
+
+    def _adapters(self) -> dict[str, float]:
+        scales = dict.fromkeys(listed(self.lora), 1.0)
+        for entry in listed(self.lora_scaled):
+            path, _, scale = entry.rpartition(":")
+            if not (path and re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", scale)):
+                raise BadFlag(f"--lora-scaled is {entry!r}; give FILE:SCALE, such as style.gguf:0.5")
+            scales[path] = float(scale)
+        return scales
 
 
-def with_model_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of ModelOptions in place of the command's first parameter."""
-    shared = inspect.signature(ModelOptions).parameters
-    _, *own = inspect.signature(command).parameters.values()
+def listed(values: list[str] | None) -> list[str]:
+    """A flag's values, which may be repeated or have commas between them. A file may have a comma in its name."""
+    return [
+        part.strip()
+        for value in values or ()
+        for part in (
+            [value] if any(local_path(p).is_file() for p in (value, value.rpartition(":")[0])) else value.split(",")
+        )
+    ]
 
-    def gathered(**given: Any) -> None:
-        command(ModelOptions(**{name: given.pop(name) for name in shared}), **given)
 
-    parameters = [*shared.values(), *(parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in own)]
-    wrapper = wraps(command)(gathered)
-    wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return wrapper
+@contextmanager
+def context_set_by(flags: str) -> Iterator[None]:
+    """For a command that has no -c, which is the usual remedy for a lack of memory."""
+    try:
+        yield
+    except OutOfMemory as error:
+        device, needed, free, remedy = error.args
+        raise OutOfMemory(device, needed, free, remedy.replace("-c (context=)", flags)) from None
+
+
+def _device_name(name: str) -> str:
+    """llama.cpp's names are none, CUDA0 and ROCm0."""
+    name = re.sub(r"\b(CUDA|ROCm)(\d+)", lambda gpu: f"{'cuda' if gpu[1] == 'CUDA' else 'hip'}:{gpu[2]}", name)
+    return "cpu" if name in ("none", "CPU") else name
+
+
+def _layer_count(text: str) -> int | None:
+    if text in ("auto", "-1"):
+        return None
+    if text != "all" and not re.fullmatch("[0-9]{1,9}", text):
+        raise BadFlag(f"-ngl is {text!r}; give a count of layers, all or auto")
+    return ALL_LAYERS if text == "all" else int(text)

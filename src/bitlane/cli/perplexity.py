@@ -4,12 +4,13 @@ from typing import Annotated
 
 from typer import Option
 
-from bitlane.cli.model_options import ModelOptions, with_model_options
+from bitlane.cli.model_options import ModelOptions
+from bitlane.cli.options import with_option_groups
 from bitlane.harness.perplexity import running_perplexity
 from bitlane.text.prompts import read_text
 
 
-@with_model_options
+@with_option_groups
 def perplexity(
     options: ModelOptions,
     file: Annotated[str, Option("-f", "--file", help="The text to score; - is stdin.")],

@@ -6,13 +6,13 @@ from typing import Annotated
 
 from typer import Option
 
-from bitlane.cli.model_options import ModelOptions, with_model_options
-from bitlane.cli.options import Json
+from bitlane.cli.model_options import ModelOptions, context_set_by
+from bitlane.cli.options import Json, with_option_groups
 from bitlane.cli.output import print_table
 from bitlane.harness import profile as harness
 
 
-@with_model_options
+@with_option_groups
 def profile(
     options: ModelOptions,
     prompt: Annotated[int, Option("-p", "--n-prompt", min=1, help="Prefill tokens, up to a micro-batch.")] = 512,
@@ -21,7 +21,8 @@ def profile(
     as_json: Json = False,
 ) -> None:
     """Time each kernel in a real prefill and a real decode step."""
-    runner = options.open(depth + prompt)
+    with context_set_by("-p, -d"):
+        runner = options.open(depth + prompt)
     phases = harness.profile(runner, prompt, depth)
     if trace:
         trace.write_text(json.dumps(harness.trace_events(phases)))

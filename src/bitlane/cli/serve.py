@@ -1,25 +1,25 @@
 """bitlane serve"""
 
-import json
 import logging
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated
 
 from typer import Option
 
-from bitlane.cli.model_options import Context, ModelOptions, with_model_options
+from bitlane.cli.model_options import Context, ModelOptions
+from bitlane.cli.options import with_option_groups
+from bitlane.cli.reply_options import ReplyOptions
 from bitlane.engine import ready_model
 from bitlane.errors import BitlaneError
 from bitlane.text.prompts import read_text
 
 KEY_VARIABLES = ("BITLANE_API_KEY", "LLAMA_API_KEY")  # a server that had a key must not lose it with its name
-# llama-server's flags for what is always so here.
-ALWAYS = ("--jinja", "--metrics", "-cb", "--cont-batching", "--no-webui", "-kvu", "--kv-unified")
 
 
-@with_model_options
+@with_option_groups
 def serve(
     options: ModelOptions,
+    replies: ReplyOptions,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8080,
     alias: Annotated[str | None, Option("-a", "--alias", help="The model's name. By default, its file's.")] = None,
@@ -37,45 +37,20 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="Most replies that run or wait.")] = 1024,
     timeout: Annotated[int, Option("-to", "--timeout", min=1, help="Seconds that a client may stall.")] = 60,
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds that replies may run after SIGTERM.")] = 20,
-    predict: Annotated[int, Option("-n", "--predict", "--n-predict", min=-1, help="Default max_tokens.")] = -1,
-    temp: Annotated[float | None, Option("--temp", "--temperature", help="Default temperature.")] = None,
-    top_k: Annotated[int | None, Option(help="Default top_k.")] = None,
-    top_p: Annotated[float | None, Option(help="Default top_p.")] = None,
-    min_p: Annotated[float | None, Option(help="Default min_p.")] = None,
-    presence_penalty: Annotated[float | None, Option(help="Default presence_penalty.")] = None,
-    frequency_penalty: Annotated[float | None, Option(help="Default frequency_penalty.")] = None,
-    repeat_penalty: Annotated[float | None, Option(help="Default repeat_penalty.")] = None,
-    seed: Annotated[int, Option("-s", "--seed", min=-1, help="Default seed; -1 is a new one each time.")] = -1,
-    reasoning: Annotated[
-        Literal["on", "off", "auto"], Option("-rea", "--reasoning", help="Default thinking.")
-    ] = "auto",
-    reasoning_budget: Annotated[int, Option(min=-1, help="Default budget for thinking; -1 is any.")] = -1,
-    chat_template_kwargs: Annotated[str, Option(metavar="JSON", help="Default variables of the template.")] = "{}",
-    always: Annotated[bool, Option(*ALWAYS, hidden=True)] = False,
-    flash_attention: Annotated[str, Option("-fa", "--flash-attn", hidden=True)] = "on",
 ) -> None:
-    """Serve a model over HTTP, in the protocols of OpenAI and Anthropic."""
+    """Serve a model over HTTP, in the protocols of OpenAI and Anthropic.
+
+    The flags that shape a reply give the defaults of requests.
+    """
     from bitlane import server  # the other commands start sooner without its libraries
 
     keys = _keys(api_key, api_key_file)
-    variables = _variables(chat_template_kwargs)
-    thinking = {"on": True, "off": False, "auto": variables.pop("enable_thinking", None)}[reasoning]
-    sampling = {
-        "max_tokens": _given(predict),
-        "seed": _given(seed),
-        "temperature": temp,
-        "repeat_penalty": repeat_penalty,
-        "top_k": top_k,
-        "top_p": top_p,
-        "min_p": min_p,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-    }
+    defaults, chat_defaults = replies.sampling(), replies.turn()
     with server.bind(host, port) as listener:
         is_local = server.is_loopback(listener.getsockname()[0])
         if not (is_local or keys or allow_no_key):
             raise BitlaneError(f"anyone who can reach {host} could use the model; give --api-key, or --allow-no-key")
-        with ready_model(options.open(context, _given(parallel))) as model:
+        with ready_model(options.open(context, None if parallel == -1 else parallel)) as model:
             settings = server.ServerSettings(
                 alias=alias or model.info.name,
                 api_keys=keys,
@@ -84,19 +59,11 @@ def serve(
                 max_queue=max_queue,
                 client_timeout=timeout,
                 shutdown_timeout=shutdown_timeout,
-                defaults={name: value for name, value in sampling.items() if value is not None},
-                chat_defaults={
-                    "thinking": thinking,
-                    "thinking_budget": _given(reasoning_budget),
-                    "variables": variables,
-                },
+                defaults=defaults,
+                chat_defaults=chat_defaults,
             )
             logging.getLogger("bitlane.server").setLevel(logging.INFO)
             server.serve(model, settings, listener)
-
-
-def _given(count: int) -> int | None:
-    return None if count == -1 else count
 
 
 def _keys(given: list[str] | None, file: str | None) -> list[str]:
@@ -109,10 +76,3 @@ def _keys(given: list[str] | None, file: str | None) -> list[str]:
     if not all(key and key.isascii() and key.isprintable() for key in keys):
         raise BitlaneError("an API key is empty, or not printable ASCII; give another, or none")
     return keys
-
-
-def _variables(text: str) -> dict[str, Any]:
-    try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError):
-        raise BitlaneError(f"--chat-template-kwargs is {text!r:.40}; give a JSON object") from None

@@ -9,6 +9,7 @@ from bitlane.backends import Device
 from bitlane.engine import Runner
 from bitlane.engine.programs import Kind
 from bitlane.graph import Plan
+from bitlane.harness.summary import counted, size
 from bitlane.models.parameters import Use
 from bitlane.ops import Family
 
@@ -36,9 +37,11 @@ def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
         },
         "placement": [
             {
+                "op": placed.node.NAME,
                 "node": str(placed.node),
                 "device": placed.device.name,
                 "kernel": placed.kernel.name,
+                "fallback": placed.device is not placed.home,
                 "densify": placed.densifies,
                 "refused": [{"by": name, "reason": reason} for name, reason in placed.refusals],
             }
@@ -65,18 +68,29 @@ def explain(runner: Runner) -> dict[str, Any]:
     }
 
 
-def explanation_lines(report: dict[str, Any]) -> Iterator[str]:
-    """The long lists come first, so that the summaries stay on the screen."""
+def node_lines(report: dict[str, Any]) -> Iterator[str]:
     for phase, graph in report.items():
         yield f"{phase} graph, batch of {graph['tokens']}:"
         for index, row in enumerate(graph["placement"]):
             yield f"{index:5}  {row['device']}  {row['kernel']}{' (densify)' * row['densify']}  {row['node']}"
             yield from (f"         not {refusal['by']}: {refusal['reason']}" for refusal in row["refused"])
         yield ""
+
+
+def summary_lines(report: dict[str, Any]) -> Iterator[str]:
     for phase, graph in report.items():
+        rows = graph["placement"]
         yield f"{phase}: {graph['summary']}"
-        yield f"  {graph['densify_copies']} densify copies, {graph['densify_bytes']:,} bytes"
+        yield f"  kernels: {counted(row['kernel'] for row in rows if not row['densify'])}"
+        if graph["densify_copies"]:
+            yield f"  {graph['densify_copies']} densify copies, {graph['densify_bytes']:,} bytes"
+        causes = Counter(
+            f"  {row['op']} is on {row['device']}, not {row['refused'][0]['by']}: {row['refused'][0]['reason']}"
+            for row in rows
+            if row["fallback"]
+        )
+        yield from (f"{cause} (x {count})" for cause, count in causes.items())
     for device, held in report["decode"]["memory_bytes"].items():
         arena = max(graph["arena_bytes"].get(device, 0) for graph in report.values())
         sizes = {"weights": 0, "cache": 0, **held, "arena": arena}
-        yield f"memory on {device}: {', '.join(f'{kind} {nbytes / 2**20:,.1f} MiB' for kind, nbytes in sizes.items())}"
+        yield f"memory on {device}: {', '.join(f'{kind} {size(nbytes)}' for kind, nbytes in sizes.items())}"
