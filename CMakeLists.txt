@@ -7,13 +7,13 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(KERNELS ${CMAKE_CURRENT_SOURCE_DIR}/src/bitlane/kernels)
 include_directories(${KERNELS})
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 find_package(Threads REQUIRED)
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_executor NOMINSIZE ${KERNELS}/executor/module.cpp)
+nanobind_add_module(_executor NOMINSIZE STABLE_ABI ${KERNELS}/executor/module.cpp)
 target_link_libraries(_executor PRIVATE Threads::Threads)
 install(TARGETS _executor DESTINATION bitlane)
 

@@ -5,7 +5,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(shell find src/bitlane/kernels -type 
 # With an NVIDIA driver, add what the GPU needs.
 EXTRAS := $(if $(wildcard /dev/nvidiactl),[cuda])
 
-.PHONY: demo test lint
+.PHONY: demo test lint wheel
 
 demo: .venv/built
 	$(BIN)/bitlane run -p "What is the capital of France?" --temp 0 -n 64
@@ -19,6 +19,12 @@ lint: .venv/test-tools .venv/lint-tools .venv/built
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(filter %.h %.c %.cpp %.cu,$(SOURCES))
+
+# Into dist/, with the oldest manylinux tag that this system's libraries allow.
+wheel: .venv/wheel-tools
+	rm -rf build/wheel
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
