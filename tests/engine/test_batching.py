@@ -71,10 +71,10 @@ def test_the_plain_ops_take_many_sequences_too(load, expected, name):
 def poison(model, token):
     """Makes the embedding of one token NaN, and leaves the head alone."""
     runner = model._runner
-    table, device = runner.decoder.embedding, runner.programs.first
+    table, device = runner.decoder.embed.table, runner.programs.first
     values = device.download(table).copy()
     values[token] = np.nan
-    runner.decoder.embedding = device.upload(values)
+    runner.decoder.embed.table = device.upload(values)
     runner.programs._built.clear()
 
 

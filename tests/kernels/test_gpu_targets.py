@@ -28,10 +28,15 @@ from bitlane.tensor import I32, U8, Tensor
 
 NVIDIA, RDNA = ["sm_75", "sm_86", "sm_89", "sm_90", "sm_120"], ["gfx1151", "gfx1201"]
 PLANNED_AS = {"sm_89": "sm_86", "sm_120": "sm_86", "gfx1151": "gfx1201"}
-MODELS = sorted(Path(__file__).parents[1].glob("data/*.gguf"))
+NAMES = ["llama", "qwen3", "qwen35", "qwen35-mixed", "qwen35moe", "lfm2", "mamba"]
+MODELS = [Path(__file__).parents[1] / "data" / f"{name}.gguf" for name in NAMES]
 # For the kernels that the models leave out.
 CASES = [
     layers.add_low_rank(9, {64: 16}),
+    layers.layer_norm(1, 64),
+    layers.clamped_swiglu(1, 32, biases=True),
+    layers.selective_heads(one(40), 2, 64, 128, 1),
+    layers.attention(one(1), 4, 1, 512),
     copies.conv_input(8192, 1),
     copies.copy((3100, 1031), copies.gapped, dtype=U8),
     weights.fused({"IQ3_S": 8}, 2048, 6),

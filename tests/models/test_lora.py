@@ -56,7 +56,7 @@ def untied(model):
     return model
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen35-merged", "qwen35moe", "lfm2", "mamba"])
+@pytest.mark.parametrize("name", ["llama", "qwen35-merged", "qwen35moe", "lfm2", "mamba", "gemma4moe", "gpt-oss"])
 def test_two_scaled_adapters(draft, tmp_path, name):
     model = untied(draft(name))
     adapters = {adapt(model, tmp_path / "a.gguf", 5, 10, 0.5): 0.5, adapt(model, tmp_path / "b.gguf", 16, 0, -1): -1}

@@ -95,6 +95,12 @@ def test_features_that_are_declared_but_off(draft):
         ("llama", {"final_logit_softcapping": 30.0}, "softcapping"),
         ("mamba", {"ssm.dt_b_c_rms": True}, "dt_b_c_rms"),
         ("qwen35moe", {"expert_gating_func": 2}, "expert_gating_func"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma4", {"attention.sliding_window_pattern": None}, "no gemma4.attention.sliding_window_pattern"),
+        ("gemma4", {"attention.shared_kv_layers": 5}, "no earlier layer of its kind"),
+        ("nemotron_h_moe", {"moe_latent_size": 32}, "moe_latent_size"),
+        ("nemotron_h_moe", {"ssm.group_count": 4}, "do not divide evenly"),
+        ("mistral3", {"attention.sliding_window": 128}, "sliding-window attention"),
         ("llama", {"block_count": None}, "no llama.block_count"),
         ("llama", {"block_count": "4"}, "block_count is '4'"),
         ("llama", {"block_count": 2**31 - 1}, "blk.4.attn_norm.weight is missing"),
@@ -141,8 +147,8 @@ def test_rotated_weights_are_refused(draft):
 
 def test_another_architecture_is_named(draft):
     model = draft("llama")
-    model.architecture = "gemma3"
-    assert "'gemma3'" in refusal(model.save())
+    model.architecture = "falcon"
+    assert "'falcon'" in refusal(model.save())
 
 
 @pytest.mark.filterwarnings("error")

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from bitlane import ops
 from bitlane.graph.place import Placer
 from bitlane.ops import Node
+from bitlane.ops.prepare_attention import in_general
 from bitlane.quants import is_quantized
 from bitlane.tensor import Buffer, Role, Tensor
 
@@ -88,18 +89,31 @@ def _prepare_attention(attention: ops.Attention, uses: _Uses) -> Rewrite | None:
     """A cache that several layers read is stored ahead of the first."""
     caches = attention.keys.buffer, attention.values.buffer
     q, (keys, values) = uses.private_producer(attention.q, ops.Rope), map(uses.writer.get, caches)
+    fused = in_general(q) if q else ops.PrepareAttention(None, None, None, None, None, None, None, attention.batch)
+    absorbed: list[Node] = [q] if q else []
     is_first = all(uses.readers[cache][0] is attention for cache in caches)
-    if not (q and is_first and isinstance(keys, ops.StoreCache) and isinstance(values, ops.StoreCache)):
-        return None
-    k = uses.producer(keys.x, ops.Rope)
-    if not k or (k.frequencies, k.adjacent, k.magnitude) != (q.frequencies, q.adjacent, q.magnitude):
-        return None
-    rotation = q.frequencies, q.batch, q.adjacent, q.magnitude
-    fused = ops.PrepareAttention(q.out, keys.cache, values.cache, q.x, k.x, values.x, *rotation)
-    q_norm, k_norm = uses.producer(q.x, ops.RmsNorm), uses.producer(k.x, ops.RmsNorm)
-    if q_norm and k_norm and q_norm.eps == k_norm.eps:
-        fused = replace(fused, q=q_norm.x, k=k_norm.x, q_norm=q_norm.weight, k_norm=k_norm.weight, eps=q_norm.eps)
-    return Rewrite(fused, [q, keys, values], goes_before=True)
+    if is_first and isinstance(keys, ops.StoreCache) and isinstance(values, ops.StoreCache):
+        k = uses.producer(keys.x, ops.Rope) if q else None
+        if q and (not k or vars(k) != vars(replace(q, out=k.out, x=k.x, temperature=None))):
+            return None
+        fused = replace(
+            fused, keys=keys.cache, values=values.cache, k=k.x if k else keys.x, v=values.x, batch=keys.batch
+        )
+        absorbed += [keys, values]
+    for name in ("q", "k", "v"):
+        fused = _with_norm_and_bias(fused, name, uses)
+    return Rewrite(fused, absorbed, goes_before=True) if absorbed else None
+
+
+def _with_norm_and_bias(node: ops.PrepareAttention, name: str, uses: _Uses) -> ops.PrepareAttention:
+    if not (x := getattr(node, name)):
+        return node
+    changes: dict[str, Any] = {}
+    norm = uses.producer(x, ops.RmsNorm)
+    if norm and norm.is_plain and norm.x.shape == x.shape and node.eps in (0, norm.eps):
+        x, changes = norm.x, {f"{name}_norm": norm.weight, "eps": norm.eps}
+    changes[name], changes[f"{name}_bias"] = uses.without_bias(x)
+    return replace(node, **changes)
 
 
 def _gate(projection: ops.Projection, uses: _Uses) -> Rewrite | None:

@@ -4,18 +4,46 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from bitlane.errors import BitlaneError
-from bitlane.models import lfm2, llama, lora, mamba, qwen3, qwen35, qwen35moe
+from bitlane.models import (
+    blackmamba,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    lfm2,
+    lfm2moe,
+    llama,
+    lora,
+    mamba,
+    mistral3,
+    nemotron_h_moe,
+    qwen2,
+    qwen3,
+    qwen3moe,
+    qwen35,
+    qwen35moe,
+    zamba,
+)
 from bitlane.models.decoder import Decoder
 from bitlane.models.layouts import plain_adapter, plain_layout
 from bitlane.models.parameters import Parameters
 
 ARCHITECTURES: dict[str, Callable[[Parameters], Decoder]] = {
     "llama": llama.build,
+    "mistral3": mistral3.build,
+    "qwen2": qwen2.build,
     "qwen3": qwen3.build,
+    "qwen3moe": qwen3moe.build,
     "qwen35": qwen35.build,
     "qwen35moe": qwen35moe.build,
+    "gemma3": gemma3.build,
+    "gemma4": gemma4.build,
+    "gpt-oss": gpt_oss.build,
     "lfm2": lfm2.build,
+    "lfm2moe": lfm2moe.build,
+    "nemotron_h_moe": nemotron_h_moe.build,
     "mamba": mamba.build,
+    "zamba": zamba.build,
+    "blackmamba": blackmamba.build,
 }
 
 

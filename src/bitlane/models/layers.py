@@ -10,16 +10,20 @@ from bitlane.tensor import Tensor
 
 # From (rows, width) to (rows, width).
 Layer = Callable[[Tensor, ops.Batch], Tensor]
+# From a gate and the values that it gates.
+Activation = Callable[[Tensor, Tensor], Tensor]
 
 
 class Linear:
-    def __init__(self, p: Parameters, name: str, rows: int, k: int, *, tied_to: str | None = None) -> None:
-        """With no matrix of its own, it takes that of `tied_to`."""
+    def __init__(
+        self, p: Parameters, name: str, rows: int, k: int, *, tied_to: str | None = None, biased: bool = True
+    ) -> None:
+        """With no matrix of its own, it takes that of `tied_to`. Unless `biased`, any bias is left to the caller."""
         matrix = tied_to if tied_to and not p.has(f"{name}.weight") else name
         self.weight = p.matrix(f"{matrix}.weight", rows, k)
         self.scale = p.optional(f"{matrix}.scale", 1)  # NVFP4 and FP8 files have one
         self.adapted = LowRank.of(p, name, self.weight)
-        self.bias = p.optional(f"{name}.bias", rows)
+        self.bias = p.optional(f"{name}.bias", rows) if biased else None
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if not (self.scale or self.adapted or self.bias):
@@ -39,16 +43,26 @@ class Norm:
         return ops.rms_norm(x, self.weight, self.eps)
 
 
-class FeedForward:
-    """SwiGLU."""
+class LayerNorm(Norm):
+    def __init__(self, p: Parameters, name: str, size: int, eps: float) -> None:
+        super().__init__(p, name, size, eps)
+        self.bias = p.vector(f"{name}.bias", size)
 
-    def __init__(self, p: Parameters, width: int, hidden: int, suffix: str = "") -> None:
+    def __call__(self, x: Tensor) -> Tensor:
+        return ops.layer_norm(x, self.weight, self.bias, self.eps)
+
+
+class FeedForward:
+    def __init__(
+        self, p: Parameters, width: int, hidden: int, suffix: str = "", activation: Activation = ops.silu_mul
+    ) -> None:
+        self.activation = activation
         self.gate = Linear(p, f"ffn_gate{suffix}", hidden, width)
         self.up = Linear(p, f"ffn_up{suffix}", hidden, width)
         self.down = Linear(p, f"ffn_down{suffix}", width, hidden)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.down(ops.silu_mul(self.gate(x), self.up(x)))
+        return self.down(self.activation(self.gate(x), self.up(x)))
 
 
 class Block:
@@ -68,6 +82,16 @@ class Block:
     def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
         x = ops.add(x, self.mixer(self.mixer_norm(x), batch))
         return ops.add(x, self.feed_forward(self.feed_forward_norm(x)))
+
+
+class Branch:
+    """A layer of one branch, which is added to the residual stream."""
+
+    def __init__(self, p: Parameters, s: DecoderSettings, mixer: Layer) -> None:
+        self.norm, self.mixer = Norm(p, "attn_norm", s.width, s.eps), mixer
+
+    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
+        return ops.add(x, self.mixer(self.norm(x), batch))
 
 
 class ShortConv:

@@ -24,11 +24,13 @@ _NO_PART_OF_THE_MODEL = re.compile(
     re.VERBOSE,
 )
 
-# By architecture, Ollama's names and the plain ones.
+# By architecture, Ollama's names and the plain ones. Gemma 4 calls a norm's weights a scale, which is one number.
 _RENAMED = {
     "qwen35": {r"(blk\.\d+\.ssm_dt)": r"\1.bias"},
     "qwen35moe": {r"(blk\.\d+\.ssm_dt)": r"\1.bias"},
     "lfm2": {r"output_norm\.weight": "token_embd_norm.weight"},
+    "lfm2moe": {r"output_norm\.weight": "token_embd_norm.weight"},
+    "gemma4": {r"(blk\.\d+\.ffn_gate_inp)\.scale": r"\1_norm.weight"},
 }
 
 
@@ -45,6 +47,8 @@ def plain_layout(file: GgufFile) -> GgufFile:
             for suffix in ("weight", "bias", "scale"):
                 if keys.has(name := f"{whole}.{suffix}"):
                     _exchange(stored, keys.prefix + name, list(_cut(keys, name, parts)))
+    for name in filter(_BY_GROUP.fullmatch, list(stored)):
+        _exchange_for_groups(stored, name)
     return plain
 
 
@@ -82,6 +86,15 @@ def _exchange(stored: dict[str, StoredTensor], old: str, new: list[StoredTensor]
         stored |= {tensor.name: tensor for tensor in new}
 
 
+def _exchange_for_groups(stored: dict[str, StoredTensor], name: str) -> None:
+    """Zamba stacks a matrix for each group of its channels."""
+    if len((whole := stored[name]).shape) == 3 and whole.shape[0] > 1 and all(whole.shape):
+        groups = range(whole.shape[0])
+        _exchange(
+            stored, name, [replace(whole.rows(n, n + 1), name=name.replace(".weight", f".{n}.weight")) for n in groups]
+        )
+
+
 def _cut(keys: Keys, name: str, parts: dict[str, int]) -> Iterator[StoredTensor]:
     whole, suffix, start = find_tensor(keys.file, keys.prefix + name), name.rpartition(".")[2], 0
     is_shared = suffix == "scale" and whole.shape == (1,)
@@ -113,4 +126,5 @@ _PARTS: dict[str, Callable[[Keys, int], dict[str, int]]] = {
     "ssm_beta_alpha": lambda _, rows: {"ssm_beta": rows // 2, "ssm_alpha": rows // 2},
     "ffn_gate_up": lambda _, rows: {"ffn_gate": rows // 2, "ffn_up": rows // 2},
 }
+_BY_GROUP = re.compile(r"blk\.\d+\.ssm_(x|dt)\.weight")
 _STACKED = re.compile(rf"blk\.(?P<layer>0|[1-9]\d{{0,8}})\.(?P<whole>{'|'.join(_PARTS)})\.weight")

@@ -1,13 +1,15 @@
 """LFM2 and LFM2.5: gated short convolutions, with attention in a few layers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from bitlane import ops
 from bitlane.models.attention import AttentionSettings, SelfAttention
 from bitlane.models.decoder import Decoder
+from bitlane.models.experts import ExpertSettings, MixtureOfExperts
 from bitlane.models.keys import Keys
-from bitlane.models.layers import Block, FeedForward, Linear, ShortConv
+from bitlane.models.layers import Block, FeedForward, Linear, Norm, ShortConv
 from bitlane.models.parameters import Parameters
 from bitlane.models.settings import DecoderSettings, hidden_width
 from bitlane.tensor import Tensor
@@ -17,16 +19,16 @@ from bitlane.tensor import Tensor
 class Settings:
     decoder: DecoderSettings
     attention: tuple[AttentionSettings | None, ...]  # for each layer; None for a convolution
-    hidden: tuple[int, ...]
+    feed_forward: tuple[int | ExpertSettings, ...]  # a hidden width, or experts
     taps: int
 
     @classmethod
-    def read(cls, keys: Keys) -> Self:
+    def read(cls, keys: Keys, feed_forward: Callable[[Keys], int | ExpertSettings] = hidden_width) -> Self:
         def attention(keys: Keys) -> AttentionSettings | None:
             return AttentionSettings.read(keys) if keys.count("attention.head_count_kv", least=0) else None
 
         decoder, taps = DecoderSettings.read(keys), keys.count("shortconv.l_cache", least=2)
-        return cls(decoder, decoder.each_layer(keys, attention), decoder.each_layer(keys, hidden_width), taps)
+        return cls(decoder, decoder.each_layer(keys, attention), decoder.each_layer(keys, feed_forward), taps)
 
 
 class GatedConv:
@@ -44,9 +46,16 @@ class GatedConv:
 def layer(p: Parameters, s: Settings) -> Block:
     width, attention = s.decoder.width, s.attention[p.layer]
     mixer = SelfAttention(p, s.decoder, attention, normed=True) if attention else GatedConv(p, width, s.taps)
-    return Block(p, s.decoder, mixer, FeedForward(p, width, s.hidden[p.layer]))
+    own = s.feed_forward[p.layer]
+    return Block(
+        p, s.decoder, mixer, FeedForward(p, width, own) if isinstance(own, int) else MixtureOfExperts(p, width, own)
+    )
+
+
+def decoder(p: Parameters, s: Settings) -> Decoder:
+    width, eps = s.decoder.width, s.decoder.eps
+    return Decoder(p, s.decoder, lambda p: layer(p, s), final_norm=lambda p: Norm(p, "token_embd_norm", width, eps))
 
 
 def build(p: Parameters) -> Decoder:
-    s = Settings.read(p.keys)
-    return Decoder(p, s.decoder, lambda p: layer(p, s), final_norm="token_embd_norm")
+    return decoder(p, Settings.read(p.keys))

@@ -11,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Self
 
+import numpy as np
+
 from bitlane.files.gguf_file import GgufFile, StoredTensor
 from bitlane.models.keys import Keys, find_tensor, unsupported, unusable
 from bitlane.ops import Operand
@@ -110,6 +112,13 @@ class Parameters:
 
     def constant(self, name: str, values: Array) -> Tensor:
         return self._tensor(name, values.shape, F32, Use.VECTOR, values)
+
+    def number(self, name: str, value: float) -> Tensor:
+        return self.constant(self.prefix + name, np.full(1, value, F32))
+
+    def skip(self, *names: str) -> None:
+        """Tensors that a file may hold, though they play no part."""
+        self.used.update(f"{self.prefix}{name}.{suffix}" for name in names for suffix in ("weight", "bias", "scale"))
 
     def cache(self, name: str, heads: int, size: int) -> Tensor:
         return self._tensor(self.prefix + name, (self.pages, heads, PAGE, size), F16, Use.CACHE)

@@ -41,9 +41,11 @@ class RopeSettings:
     stretch: float
     yarn: Yarn | None  # without it, all pairs are stretched alike
     magnitude: float  # multiplies cos and sin
+    is_local: bool = False  # of a windowed layer, which the file's factors are not for
 
     @classmethod
-    def read(cls, keys: Keys, head_size: int) -> Self:
+    def read(cls, keys: Keys, head_size: int, *, whole_pairs: bool = True) -> Self:
+        """`whole_pairs` is the default for YaRN."""
         keys.require("rope.scaling.type", "linear", "none", "yarn")
         keys.require("rope.scaling.alpha", 0)
         if keys.of_layer(None).has("rope_factors_long.weight"):
@@ -54,26 +56,37 @@ class RopeSettings:
         if kind == "yarn":
             if base <= 1:
                 raise unusable(keys.file, f"{keys.architecture}.rope.freq_base is {base}, too small for YaRN")
-            yarn, magnitude = _read_yarn(keys), magnitude * _yarn_magnitude(keys, stretch)
+            yarn, magnitude = _read_yarn(keys, whole_pairs), magnitude * _yarn_magnitude(keys, stretch)
         pairs = keys.count("rope.dimension_count", head_size, least=2, most=head_size) // 2
         return cls(pairs, base, stretch, yarn, magnitude)
+
+    @classmethod
+    def read_local(cls, keys: Keys, head_size: int, suffix: str) -> Self:
+        """For layers whose window is short enough to need no stretching."""
+        pairs = keys.count(f"rope.dimension_count{suffix}", head_size, least=2, most=head_size) // 2
+        return cls(pairs, keys.real("rope.freq_base_swa", 0) or 10_000.0, 1.0, None, 1.0, is_local=True)
 
     def frequencies(self, p: Parameters) -> Array:
         """Radians a token, for each pair. Llama 3 keeps a further divisor for each in a tensor."""
         shares = self.yarn.stretched_shares(self.pairs, self.base) if self.yarn else 1
         frequencies = self.base ** -(np.arange(self.pairs) / self.pairs) * (1 - shares + shares / self.stretch)
-        if (whole := p.of_model()).has("rope_freqs.weight"):
+        if (whole := p.of_model()).has("rope_freqs.weight") and not self.is_local:
             frequencies /= whole.values("rope_freqs.weight", self.pairs)
         return np.asarray(frequencies, F32)
 
 
-def _read_yarn(keys: Keys) -> Yarn:
+def first_context(keys: Keys) -> int:
+    """The one that the model was trained for before it was stretched."""
+    return keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length")
+
+
+def _read_yarn(keys: Keys, whole_pairs: bool) -> Yarn:
     keys.require("rope.scaling.yarn_ext_factor", 1, -1)
     return Yarn(
-        first_context=keys.count("rope.scaling.original_context_length", 0, least=0) or keys.count("context_length"),
+        first_context=first_context(keys),
         many_turns=keys.real("rope.scaling.yarn_beta_fast", 0) or 32,
         few_turns=keys.real("rope.scaling.yarn_beta_slow", 0) or 1,
-        whole_pairs=bool(keys.count("rope.scaling.yarn_truncate", True, least=0, most=1)),
+        whole_pairs=bool(keys.count("rope.scaling.yarn_truncate", whole_pairs, least=0, most=1)),
     )
 
 

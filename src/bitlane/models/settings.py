@@ -1,6 +1,6 @@
 """The settings that every architecture has. Each adds its own, in one record that it reads before it builds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -42,16 +42,21 @@ class DecoderSettings:
     vocabulary: int
     trained_context: int
     eps: float
+    embedding_factor: float = 1.0
+    logit_cap: float = 0.0  # if any
 
     @classmethod
-    def read(cls, keys: Keys) -> Self:
+    def read(cls, keys: Keys, own: Collection[str] = ()) -> Self:
+        """`own` names the keys that the architecture implements, and that others refuse."""
         file = keys.file
         for key, neutral in NEUTRAL_SETTINGS.items():
-            keys.require(key, *neutral)
+            if key not in own:
+                keys.require(key, *neutral)
         if rotation := next((key for key in file.metadata if "hadamard" in key.split(".")), None):
             raise unsupported(file, f"Hadamard-rotated weights ({rotation!r:.60})")
         trained_context = keys.count("context_length", most=2**63)
-        if 0 < keys.count("attention.sliding_window", 0, least=0) < trained_context:
+        window = "attention.sliding_window"
+        if window not in own and 0 < keys.count(window, 0, least=0) < trained_context:
             raise unsupported(file, "sliding-window attention")
 
         blocks = keys.count("block_count")
@@ -67,7 +72,7 @@ class DecoderSettings:
             prediction_blocks=prediction_blocks,
             vocabulary=vocabulary,
             trained_context=trained_context,
-            eps=keys.real("attention.layer_norm_rms_epsilon"),
+            eps=keys.real("attention.layer_norm_rms_epsilon", keys.value("attention.layer_norm_epsilon", 0) or None),
         )
 
     def each_layer(self, keys: Keys, read: Callable[[Keys], T]) -> tuple[T, ...]:

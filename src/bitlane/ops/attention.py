@@ -9,6 +9,8 @@ from bitlane.ops.functions import sigmoid, softmax
 from bitlane.ops.node import Host, Node, emit
 from bitlane.tensor import Tensor
 
+NO_WINDOW = 2**30
+
 
 @dataclass(eq=False)
 class Attention(Node):
@@ -22,10 +24,12 @@ class Attention(Node):
     values: Tensor
     batch: Batch
     gate: Tensor | None  # the result is multiplied by its sigmoid
+    scale: float = 0.0  # of the scores; by default one over the root of the head size
+    window: int = NO_WINDOW  # a token sees so many, itself included. Pages out of its page's reach are not read.
+    sinks: Tensor | None = None  # (heads,): one more score for each head, which has no value
 
-    @property
-    def scale(self) -> float:
-        return float(self.q.shape[-1] ** -0.5)
+    def __post_init__(self) -> None:
+        self.scale = float(self.scale or self.q.shape[-1] ** -0.5)
 
     @property
     def group(self) -> int:
@@ -34,13 +38,16 @@ class Attention(Node):
 
     def define(self, host: Host) -> None:
         for rows, span in self.batch.decode(host(self.batch.words)):
-            seen = np.arange(span.position + span.length)
-            hidden = seen > seen[span.position :, None]
+            positions = np.arange(span.position, span.position + span.length)[:, None]
+            seen = np.arange(max(0, span.position - self.window + 1), span.position + span.length)
+            hidden = (seen > positions) | (seen <= positions - self.window)
             pages = np.take(span.pages, seen // PAGE)
             for head in range(self.q.shape[1]):
                 cells = pages, head // self.group, seen % PAGE
                 scores = host(self.q)[rows, head] @ host.floats(self.keys, cells).T * self.scale
-                result = softmax(np.where(hidden, -np.inf, scores)) @ host.floats(self.values, cells)
+                sink = host(self.sinks)[head] if self.sinks else -np.inf
+                weights = softmax(np.insert(np.where(hidden, -np.inf, scores), 0, sink, axis=1))[:, 1:]
+                result = weights @ host.floats(self.values, cells)
                 host(self.out)[rows, head] = result * (sigmoid(host(self.gate)[rows, head]) if self.gate else 1)
 
     def bytes_moved(self) -> int:
@@ -48,7 +55,17 @@ class Attention(Node):
         return 2 * self.q.nbytes + 2 * self.q.size // self.group * self.keys.itemsize
 
 
-def attention(q: Tensor, keys: Tensor, values: Tensor, batch: Batch, gate: Tensor | None = None) -> Tensor:
+def attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    batch: Batch,
+    gate: Tensor | None = None,
+    *,
+    scale: float = 0.0,
+    window: int = NO_WINDOW,
+    sinks: Tensor | None = None,
+) -> Tensor:
     out = Tensor.empty(q.shape)
-    emit(Attention(out, q, keys, values, batch, gate))
+    emit(Attention(out, q, keys, values, batch, gate, scale, window, sinks))
     return out

@@ -96,6 +96,11 @@ class Batch:
                 yield rows, Span(position, length, pages, source, target, kept)
 
 
+def pages_in_reach(window: int) -> int:
+    """How many pages before its own a token may see through a sliding window."""
+    return ceil_div(window - 1, PAGE)
+
+
 def slots_after(span: Span, rows: int) -> list[int]:
     """Where the state after the span's first `rows` rows goes."""
     return [slot for count, slot in (*span.checkpoints, (span.length, span.target)) if count == rows]

@@ -84,6 +84,7 @@ def from_pretrained(
     # A file may scale each frequency, which no configuration can say.
     rotary = model.get_submodule("model.rotary_emb")
     rope = next(block.mixer for block in decoder.layers if isinstance(block.mixer, SelfAttention)).settings.rope
+    assert rope
     rotary.attention_scaling = rope.magnitude
     for name in dict(rotary.named_buffers()):
         setattr(rotary, name, torch.from_numpy(rope.frequencies(p)))

@@ -7,7 +7,8 @@ import numpy as np
 
 from bitlane.harness.case import Inputs
 from bitlane.ops import Batch, Family
-from bitlane.ops.batch import FRESH, PAGE, Span
+from bitlane.ops.attention import NO_WINDOW
+from bitlane.ops.batch import FRESH, PAGE, Span, pages_in_reach
 from bitlane.tensor import F16, Array, Role, Tensor, ceil_div
 
 
@@ -48,13 +49,14 @@ class Layout:
         words = Batch(Tensor.empty((0,)), *shape).encode([0] * (self.rows - self.padding), self.spans)
         return Batch(on.array(np.array(words, np.int32)), *shape)
 
-    def cache(self, on: Inputs, heads: int, size: int) -> Tensor:
-        """With NaN past the end of each sequence."""
+    def cache(self, on: Inputs, heads: int, size: int, window: int = NO_WINDOW) -> Tensor:
+        """With NaN past the end of each sequence, and in the pages that are out of its window's reach."""
 
         def draw(rng: np.random.Generator) -> Array:
             cells = rng.standard_normal((self.pages, heads, PAGE, size), np.float32).astype(F16)
             for span in self.spans:
                 cells[span.pages[-1], :, (span.position + span.length - 1) % PAGE + 1 :] = np.nan
+                cells[list(span.pages[: max(0, span.position // PAGE - pages_in_reach(window))])] = np.nan
             return cells
 
         return on.random(draw, Role.STATE)

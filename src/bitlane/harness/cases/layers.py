@@ -8,6 +8,7 @@ import numpy as np
 from bitlane import ops
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.cases.batches import UNEVEN_PROMPTS, UNEVEN_REPLIES, Layout, one, replies
+from bitlane.ops.rope import Temperature
 from bitlane.ops.sample import ADJUSTMENT, Draw, encode_draws
 from bitlane.tensor import I32, Array, Role, Tensor, ceil_div
 
@@ -106,6 +107,36 @@ def prepare_attention(layout: Layout, heads: int, key_heads: int, size: int, tur
     return Case("prepare_attention", name, build, 1e-9)
 
 
+def prepare_some(layout: Layout, sources: str) -> Case:
+    """Those of q, k and v that `sources` names, with biases and norms. Without q there is no rope."""
+
+    def build(on: Inputs) -> None:
+        node = ops.PrepareAttention(None, None, None, None, None, None, None, layout.batch(on), eps=1e-6)
+        for name in sources:
+            setattr(node, name, on.normal(layout.rows, 2, 32))
+            setattr(node, f"{name}_bias", on.uniform(-1, 1, 2, 32))
+            setattr(node, f"{name}_norm", on.uniform(0.5, 1.5, 32))
+        if node.q:
+            node.out, node.frequencies = Tensor.empty(node.q.shape), _frequencies(on, 16)
+            node.temperature = Temperature(0.25, 64)
+        if node.k:
+            node.keys, node.values = layout.cache(on, 2, 32), layout.cache(on, 2, 32)
+        ops.emit(node)
+
+    return Case("prepare_attention", f"{layout} {sources} with biases", build, 1e-9)
+
+
+def windowed_attention(layout: Layout, heads: int, key_heads: int, size: int, window: int) -> Case:
+    """With sinks, and a scale of its own."""
+
+    def build(on: Inputs) -> None:
+        keys, values = (layout.cache(on, key_heads, size, window) for _ in range(2))
+        q, sinks = on.normal(layout.rows, heads, size), on.uniform(0, 6, heads)
+        ops.attention(q, keys, values, layout.batch(on), scale=2 * size**-0.5, window=window, sinks=sinks)
+
+    return Case("attention", f"{layout} heads={heads}/{key_heads} size={size} window={window}", build, HALF_BOUND)
+
+
 def attention(layout: Layout, heads: int, key_heads: int, size: int, *, gate: bool = False) -> Case:
     def build(on: Inputs) -> None:
         keys, values = (layout.cache(on, key_heads, size) for _ in range(2))
@@ -164,15 +195,30 @@ def delta_rule(layout: Layout, key_heads: int, heads: int, size: int, *, fastest
     return Case("delta_rule", name, build, 5 * HALF_BOUND)
 
 
-def selective_scan(layout: Layout, channels: int, size: int = 16) -> Case:
+def selective_scan(layout: Layout, channels: int, size: int = 16, groups: int = 1) -> Case:
     def build(on: Inputs) -> None:
-        _, b, c = on.normal(layout.rows, 12 + 2 * size).split(12, size, size)
+        _, b, c = on.normal(layout.rows, groups, 12 + 2 * size).split(12, size, size)
         x, dt = on.normal(layout.rows, channels), on.normal(layout.rows, channels, scale=3)
         bias, a, d = on.uniform(-6, -2, channels), on.uniform(-16, -1, channels, size), on.uniform(0, 2, channels)
         states = layout.states(on, channels, size)
         ops.selective_scan(states, layout.batch(on), x, dt=dt, dt_bias=bias, a=a, b=b, c=c, d=d)
 
-    return Case("selective_scan", f"{layout} channels={channels} state={size}", build, 1e-9)
+    return Case(
+        "selective_scan", f"{layout} channels={channels} state={size}" + f" groups={groups}" * (groups > 1), build, 1e-9
+    )
+
+
+def selective_heads(layout: Layout, heads: int, head_size: int, size: int, groups: int) -> Case:
+    def build(on: Inputs) -> None:
+        n, channels = layout.rows, heads * head_size
+        x, b, c = on.normal(n, channels + 2 * groups * size).split(channels, groups * size, groups * size)
+        b, c = b.reshape(n, groups, size), c.reshape(n, groups, size)
+        gate, dt = on.normal(n, channels + heads, scale=2).split(channels, heads)
+        bias, a, d = on.uniform(-6, -2, heads), on.uniform(-16, -1, heads), on.uniform(0, 2, heads)
+        states = layout.states(on, channels, size)
+        ops.selective_scan(states, layout.batch(on), x, dt=dt, dt_bias=bias, a=a, b=b, c=c, d=d, gate=gate)
+
+    return Case("selective_scan", f"{layout} heads={heads}x{head_size} state={size} groups={groups}", build, 1e-9)
 
 
 def route(n: int, experts: int, used: int) -> Case:
@@ -280,6 +326,14 @@ def _tests() -> Iterator[Case]:
         yield from (attention(layout, 2, 1, 32), attention(layout, 9, 3, 64), attention(layout, 6, 1, 256, gate=True))
     yield from (attention(layout, 2, 2, 128) for layout in (one(1, 255), one(64, 192), one(1, 2100), one(70, 2000)))
     yield from (attention(one(n, 70), 20, 1, 80) for n in (1, 20))
+    for layout in uneven:
+        yield from (prepare_some(layout, sources) for sources in ("qkv", "q", "kv"))
+        yield from (windowed_attention(layout, 9, 3, 64, window) for window in (1, 24, 65, 66))
+        yield from (selective_scan(layout, 96, groups=2), selective_heads(layout, 6, 12, 40, 2))
+    for layout in (one(2, 190), one(20, 128)):
+        yield from (windowed_attention(layout, 4, 1, 512, 100), attention(layout, 1, 1, 464, gate=True))
+    yield from (windowed_attention(one(n, 2500), 2, 2, 128, 2100) for n in (1, 20))
+    yield from (selective_heads(one(n), 2, 64, 128, 1) for n in (1, 40))
     for layout in (one(1), one(75), *uneven):
         yield from (
             causal_conv(layout, 136, 4, bias=True, silu=True),
@@ -293,7 +347,7 @@ def _tests() -> Iterator[Case]:
 
 
 def _benchmarks() -> Iterator[Case]:
-    """The sizes of Qwen3.5 27B, 4B and 35B-A3B, LFM2.5, Mamba 2.8B and SmolLM2."""
+    """The sizes of Qwen3.5 27B, 4B and 35B-A3B, LFM2.5, Mamba 2.8B, SmolLM2, Gemma 4 31B, gpt-oss and Nemotron 3."""
     for layout in (one(1, 128), replies(32, 128), one(512, 128), one(2048, 128)):
         n = layout.rows
         yield from (rms_norm(n, 5120), elementwise(ops.silu_mul, n, 17408))
@@ -301,6 +355,8 @@ def _benchmarks() -> Iterator[Case]:
         yield from (attention(layout, 24, 4, 256, gate=True), attention(layout, 32, 8, 64), attention(layout, 9, 3, 64))
         yield from (conv_update(layout, 10240, "qwen35"), causal_conv(layout, 10240, 4, bias=False, silu=True))
         yield from (delta_rule(layout, 16, 48, 128), delta_rule(layout, 16, 32, 128), selective_scan(layout, 5120))
+        yield from (attention(layout, 32, 4, 512), selective_heads(layout, 64, 64, 128, 8))
+        yield from (windowed_attention(layout, 32, 16, 256, 1024), windowed_attention(layout, 64, 8, 64, 128))
         yield from (route(n, 256, 8), mix_experts(n, 8, 2048, residual=True))
     yield from (attention(one(n, 16384), 16, 4, 256, gate=True) for n in (1, 512))
     yield from (sample(n, 248_320) for n in (1, 32))

@@ -15,14 +15,14 @@ LARGEST_GROUP = 256  # whose queries fit in a thread's scratch memory
 
 def _arguments(node: Attention) -> Argument:
     operands = *map(heads, (node.out, node.q, node.gate)), cache(node.keys), cache(node.values)
-    return *operands, node.batch.argument, node.group, node.q.shape[2], node.scale
+    return *operands, node.sinks, node.batch.argument, node.window, node.group, node.q.shape[2], node.scale
 
 
 def _gate(node: Attention, cpu: Cpu) -> Refusal | None:
     return (
         unless(node.q.shape[2] <= MAX_HEAD_SIZE, f"heads are wider than {MAX_HEAD_SIZE}")
         or unless(node.group <= LARGEST_GROUP, f"more than {LARGEST_GROUP} heads share a key head")
-        or need_rows(node.out, node.q, node.gate)
+        or need_rows(node.out, node.q, node.gate, node.sinks)
         or need_dense(node.keys, node.values, dtypes=(F16,))
     )
 

@@ -53,15 +53,17 @@ def _delta_scan_plan(node: DeltaRule, cpu: Cpu) -> list[Call]:
 
 
 def _selective_gate(node: SelectiveScan, cpu: Cpu) -> Refusal | None:
-    floats = node.out, node.x, node.dt, node.a, node.b, node.c, node.dt_bias, node.d
+    floats = node.out, node.x, node.dt, node.a, node.b, node.c, node.dt_bias, node.d, node.gate
     return need_dense(node.states) or need_rows(*floats)
 
 
 def _selective_plan(node: SelectiveScan, cpu: Cpu) -> list[Call]:
-    inputs = *map(rows, (node.x, node.dt, node.a, node.b, node.c)), node.dt_bias, node.d
-    tasks = tasks_for_channels(cpu, node.a.shape[0], node.batch.rows * node.a.size)
-    operands = rows(node.out), heads(node.states), node.batch.argument, *inputs, *node.a.shape
-    return [call("selective_scan", tasks, operands)]
+    _, channels, size = node.states.shape
+    inputs = *map(rows, (node.x, node.dt, node.a, node.gate)), heads(node.b), heads(node.c), node.dt_bias, node.d
+    tasks = tasks_for_channels(cpu, channels, node.out.size * size)
+    sizes = channels, size, node.head_size, node.group_size
+    operands = rows(node.out), heads(node.states), node.batch.argument, *inputs, *sizes
+    return [call("selective_heads" if node.by_heads else "selective_scan", tasks, operands)]
 
 
 KERNELS = (

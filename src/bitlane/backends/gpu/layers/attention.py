@@ -5,13 +5,14 @@ from typing import NamedTuple
 
 from bitlane import ops
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
-from bitlane.backends.gpu.layers.operands import TILE, VECTOR_BYTES, cache, heads, matrix_bytes
+from bitlane.backends.gpu.layers.operands import STRIP, TILE, VECTOR_BYTES, cache, heads, matrix_bytes
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
-from bitlane.ops.batch import PAGE
-from bitlane.tensor import F16, F32, U8, Shape, Tensor, ceil_div
+from bitlane.ops.batch import PAGE, pages_in_reach
+from bitlane.tensor import F16, F32, U8, Shape, Tensor, ceil_div, round_up
 
-LARGEST_HEAD = 256  # a warp keeps 16 rows of results in registers
+WIDEST_SIDE = 256  # a warp keeps 16 rows of results in registers
+LARGEST_HEAD = 2 * WIDEST_SIDE
 MOST_PROMPT_PARTS = 8
 MERGE_COLUMNS = 8
 
@@ -24,35 +25,44 @@ class Block(NamedTuple):
     slots: int
     unit: int  # a part is a multiple of so many keys
     shared: int
+    sides: int = 1
 
     def residents(self, device: Gpu) -> int:
-        """How many fit on a multiprocessor, whose registers hold two."""
-        return min(2, device.target.shared_per_block // self.shared)
+        """How many fit on a multiprocessor, whose registers hold two, or one that has two sides."""
+        return min(2 // self.sides, device.target.shared_per_block // self.shared)
+
+
+def _ring_bytes(slots: int, batch: int, size: int) -> int:
+    return slots * matrix_bytes(batch, size if size <= WIDEST_SIDE else round_up(size, 2 * STRIP))
 
 
 def _prompt_blocks(size: int) -> Iterator[Block]:
-    warps, unit = 4, 2048
-    for batch, slots in ((64, 3), (32, 3), (32, 2)):
-        yield Block("attention_prompt", warps, warps * TILE, batch, slots, unit, slots * matrix_bytes(batch, size))
+    warps, unit, sides = 4, 2048, ceil_div(size, WIDEST_SIDE)
+    for batch, slots in ((64, 3), (32, 3), (32, 2), (16, 2))[: 2 + sides]:
+        exchanged_scores = sides * warps * TILE * batch * F32.itemsize if sides > 1 else 0
+        shared = _ring_bytes(slots, batch, size) + exchanged_scores
+        yield Block("attention_prompt", sides * warps, warps * TILE, batch, slots, unit, shared, sides)
 
 
 def _decode_blocks(size: int) -> Iterator[Block]:
     warps, unit = 8, 32 if size > 128 else 64
     beside_ring = matrix_bytes(TILE, size + warps * TILE) + TILE * warps * F32.itemsize
-    for batch, slots in ((128, 3), (64, 2), (32, 2)):
-        shared = slots * matrix_bytes(batch, size) + beside_ring
-        yield Block("attention_decode", warps, TILE, batch, slots, min(batch, unit), shared)
+    for batch, slots in ((128, 3), (64, 2), (32, 2), (16, 2)):
+        shared = _ring_bytes(slots, batch, size) + beside_ring
+        yield Block(
+            "attention_decode", warps, TILE, batch, slots, min(batch, unit), shared, ceil_div(size, WIDEST_SIDE)
+        )
 
 
 def _parts(node: ops.Attention, most: int) -> Argument:
     rows, query_heads, size = node.q.shape
-    return Tensor.empty((most, rows, query_heads, size * F16.itemsize + VECTOR_BYTES), U8), most
+    return Tensor.empty((most, rows, query_heads, size * F16.itemsize + VECTOR_BYTES), U8), most, node.window
 
 
 def _attend(node: ops.Attention, block: Block, grid: Shape, parts: Argument, *more: Argument) -> Launch:
     constants = (node.q.shape[2], node.group, block.batch, block.slots, block.unit)
     kernel = instance(f"layers/{block.kernel}.cu", block.kernel, *constants)
-    operands = (heads(node.q), cache(node.keys), cache(node.values), node.batch.argument, parts)
+    operands = (heads(node.q), cache(node.keys), cache(node.values), node.batch.argument, parts, node.scale)
     return launch(kernel, grid, block.warps * WARP, operands, *more, shared=block.shared)
 
 
@@ -61,7 +71,7 @@ def _merge(node: ops.Attention, block: Block, parts: Argument, *, lanes: int, th
     constants = (size, block.unit, query_heads, lanes, threads, fewest)
     kernel = instance("layers/attention_merge.cu", "attention_merge", *constants)
     grid = rows, ceil_div(query_heads * size // MERGE_COLUMNS * lanes, threads)
-    return launch(kernel, grid, threads, heads(node.out), heads(node.gate), node.batch.argument, parts)
+    return launch(kernel, grid, threads, heads(node.out), heads(node.gate), node.sinks, node.batch.argument, parts)
 
 
 def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
@@ -69,6 +79,7 @@ def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
     return (
         unless(size % TILE == 0 and size <= LARGEST_HEAD, f"heads must be a multiple of {TILE} up to {LARGEST_HEAD}")
         or need_rows(node.out, node.q, node.gate, alignment=VECTOR_BYTES)
+        or need_rows(node.sinks)
         or need_dense(node.keys, node.values, dtypes=[F16], alignment=VECTOR_BYTES)
     )
 
@@ -88,10 +99,10 @@ def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
 def _plan_prompt(node: ops.Attention, device: Gpu) -> list[Launch]:
     block = max(_prompt_blocks(node.q.shape[2]), key=lambda block: block.residents(device))
     pages, key_heads, *_ = node.keys.shape
-    most = min(MOST_PROMPT_PARTS, ceil_div(pages * PAGE, block.unit))
+    most = min(MOST_PROMPT_PARTS, ceil_div(min(pages, pages_in_reach(node.window) + 1) * PAGE, block.unit))
     grid = key_heads, node.batch.most_pieces(block.rows, node.group), most
-    parts = _parts(node, most) if most > 1 else (None, 1)
-    attend = _attend(node, block, grid, parts, heads(node.out), heads(node.gate))
+    parts = _parts(node, most) if most > 1 else (None, 1, node.window)
+    attend = _attend(node, block, grid, parts, heads(node.out), heads(node.gate), node.sinks)
     return [attend, _merge(node, block, parts, lanes=1, threads=512, fewest=2)] if most > 1 else [attend]
 
 

@@ -4,6 +4,7 @@
 // so that all of them share each key and value that is read.
 #pragma once
 
+#include "common/window.h"
 #include "cpu/layers/views.h"
 
 namespace bitlane {
@@ -12,12 +13,14 @@ struct Attention {
   Heads<float> out;
   Heads<const float> q, gate;
   Cache<const f16> keys, values;
+  const float* sinks;
   Batch batch;
+  Window window;
   i64 group, size;
   float scale;
 };
 
-// The queries of one span and one key head.
+// The queries of one span, as the window has narrowed it, and one key head.
 struct Queries {
   const Attention& op;
   Span span;
@@ -30,7 +33,7 @@ struct Queries {
     return operand[span.first + query / op.group][key_head * op.group + query % op.group];
   }
 
-  // How many keys a query sees.
+  // The keys up to a query's own. It sees the last of them that fit the window.
   BL_INLINE i64 seen_by(i64 query) const { return span.position + query / op.group + 1; }
 
   // The cells from here to the end of the page are neighbours.
@@ -38,8 +41,9 @@ struct Queries {
     return cache.cell(op.batch.pages(span.table), key_head, position, op.size);
   }
 
-  // From a query's sum of weighted values and the total of its weights.
-  void finish(i64 query, const float* sums, float total) const {
+  // From a query's sum of weighted values and the total of its weights, which are relative to the score `peak`.
+  void finish(i64 query, const float* sums, float total, float peak) const {
+    if (op.sinks) total += exp(splat(op.sinks[key_head * op.group + query % op.group] - peak))[0];
     float* result = row(op.out, query);
     const float* gates = op.gate ? row(op.gate, query) : nullptr;
     for_each_vector(op.size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {

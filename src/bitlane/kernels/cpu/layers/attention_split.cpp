@@ -30,7 +30,8 @@ struct Partials {
 };
 
 Queries queries_of(const Attention& op, i32 row, i64 key_head) {
-  return {op, {.first = row, .length = 1, .position = op.batch.position(row), .table = op.batch.table(row)}, key_head};
+  const Span span{.first = row, .length = 1, .position = op.batch.position(row), .table = op.batch.table(row)};
+  return {op, op.window.narrowed(span, span.position), key_head};
 }
 
 // Combines the lanes that belong to the same query.
@@ -61,13 +62,15 @@ class Quad {
     softmax_ = {};
   }
 
+  // Of the tile's `count` keys, the first `hidden` are behind the window.
   // Each half of the work prefetches what the next will read: the tile's values, then the next tile's keys.
-  void attend(const f16* keys, const f16* values, i32 count, const f16* next_keys) {
+  void attend(const f16* keys, const f16* values, i32 hidden, i32 count, const f16* next_keys) {
     const Floats key_of_lane = from_lanes([](int lane) { return float(lane / QUAD); });
     Floats scores[TILE_VECTORS], peak = softmax_.peak;
     for (int v = 0; v < TILE_VECTORS; ++v) {
       const int key = v * KEYS_PER_VECTOR;
-      scores[v] = softmax_.masked(score(keys + key * size_, values + key * size_), key_of_lane < float(count - key));
+      const Ints seen = (key_of_lane >= float(hidden - key)) & (key_of_lane < float(count - key));
+      scores[v] = softmax_.masked(score(keys + key * size_, values + key * size_), seen);
       peak = max(peak, scores[v]);
     }
     const Floats factor = softmax_.raise(across_keys(peak, [](Floats a, Floats b) { return max(a, b); }));
@@ -132,10 +135,12 @@ void attend_parts(const Queries& queries, const Partials& partials, i64 first, i
   for (i64 part = first; part < last; ++part) {
     for (i64 q = 0; q < quad_count; ++q) quads[q].start_part();
     for (i64 key = part * part_keys; key < lesser(keys, (part + 1) * part_keys); key += TILE_KEYS) {
+      const i64 hidden = keys - queries.op.window.size - key;
+      if (hidden >= TILE_KEYS) continue;
       const f16 *tile_keys = queries.cell(queries.op.keys, key), *values = queries.cell(queries.op.values, key);
       const f16* next_keys = key + TILE_KEYS < keys ? queries.cell(queries.op.keys, key + TILE_KEYS) : tile_keys;
       for (i64 q = 0; q < quad_count; ++q)
-        quads[q].attend(tile_keys, values, lesser<i64>(TILE_KEYS, keys - key), next_keys);
+        quads[q].attend(tile_keys, values, hidden, lesser<i64>(TILE_KEYS, keys - key), next_keys);
     }
     for (i64 query = 0; query < queries.count(); ++query)
       quads[query / QUAD].save(query % QUAD, partials.of(queries, query)[part]);
@@ -144,10 +149,11 @@ void attend_parts(const Queries& queries, const Partials& partials, i64 first, i
 
 // The keys of all rows and key heads are laid end to end. A task takes the parts that start in its even share.
 void attention_split(Task task, Attention op, Partials partials) {
+  const auto keys_of = [&](i32 row) { return op.window.local(op.batch.position(row)) + 1; };
   i64 total = 0, passed = 0;
-  for (i32 row = 0; row < op.batch.rows; ++row) total += (op.batch.position(row) + 1) * op.keys.heads;
+  for (i32 row = 0; row < op.batch.rows; ++row) total += keys_of(row) * op.keys.heads;
   for (i32 row = 0; row < op.batch.rows && passed < task.end(total); ++row) {
-    const i64 keys = op.batch.position(row) + 1, part_keys = partials.keys_in_part(keys);
+    const i64 keys = keys_of(row), part_keys = partials.keys_in_part(keys);
     const auto part_at = [&](i64 place) { return ceil_div(lesser(keys, greater<i64>(0, place - passed)), part_keys); };
     for (i64 key_head = 0; key_head < op.keys.heads; ++key_head, passed += keys)
       if (const i64 first = part_at(task.begin(total)), last = part_at(task.end(total)); first < last)
@@ -173,7 +179,7 @@ void attention_merge(Task task, Attention op, Partials partials) {
       for (i64 at = 0; at < op.size; at += LANES)
         store(sums + at, load(sums + at) + factor * load(parts[part] + at, op.size - at));
     }
-    queries.finish(query, sums, total);
+    queries.finish(query, sums, total, peak);
   }
 }
 

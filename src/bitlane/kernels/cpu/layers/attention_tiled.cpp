@@ -51,13 +51,15 @@ class Panel {
   void attend(const Tile& tile, PanelRow* scores) {
     const i64 keys = lesser(TILE_KEYS, queries_.seen_by(first_query_ + count_ - 1) - tile.first_key);
     if (keys <= 0) return;
+    const u32 window = queries_.op.window.size;
     multiply(scores, nullptr, tile.keys.data, tile.keys.stride, 1, q_, keys, size_);
     PanelRow factor;
     for (int v = 0; v < PANEL_VECTORS; ++v) {
       RunningSoftmax softmax = softmax_[v];
       Floats peak = softmax.peak;
       for (i64 key = 0; key < keys; ++key) {
-        scores[key][v] = softmax.masked(scores[key][v], i32(tile.first_key + key) < seen_[v]);
+        const Words distance = Words(seen_[v] - i32(tile.first_key + key + 1));  // huge for a later key
+        scores[key][v] = softmax.masked(scores[key][v], distance < window);
         peak = max(peak, scores[key][v]);
       }
       factor[v] = softmax.raise(peak);
@@ -70,7 +72,8 @@ class Panel {
   void finish(float* row) const {
     for (int lane = 0; lane < count_; ++lane) {
       for (i64 at = 0; at < size_; ++at) row[at] = lane_of(sums_[at], lane);
-      queries_.finish(first_query_ + lane, row, softmax_[lane / LANES].total[lane % LANES]);
+      const RunningSoftmax& softmax = softmax_[lane / LANES];
+      queries_.finish(first_query_ + lane, row, softmax.total[lane % LANES], softmax.peak[lane % LANES]);
     }
   }
 
@@ -89,7 +92,7 @@ void attention_tiled(Task task, Attention op, i64 block) {
   // The last queries see the most keys, so they go first.
   const auto [span, _, first] = op.batch.piece((task.count - 1 - task.index) / op.keys.heads, block, op.group);
   if (!span.length) return;
-  const Queries queries{op, span, task.index % op.keys.heads};
+  const Queries queries{op, op.window.narrowed(span, span.position + first / op.group), task.index % op.keys.heads};
   const i64 count = lesser(block, queries.count() - first), panel_count = ceil_div<i64>(count, PANEL);
   const i64 pitch = whole_lines(op.size) | LINE_FLOATS;  // an odd number of lines, so that rows use every cache set
 

@@ -11,7 +11,12 @@ namespace {
 struct Source {
   Heads<const float> x;
   i64 heads;
-  const float* norm;
+  const float *bias, *norm;
+};
+
+struct Temperature {
+  float growth;
+  i64 period;
 };
 
 void store_cell(f16* cell, const float* x, i64 size) {
@@ -22,24 +27,37 @@ void store_cell(f16* cell, const float* x, i64 size) {
 }
 
 void prepare_attention(Task task, Heads<float> out, Cache<f16> keys, Cache<f16> values, Source q, Source k, Source v,
-                       Frequencies frequencies, Batch batch, i64 size, float eps) {
+                       Frequencies frequencies, Temperature temperature, Batch batch, i64 size, float eps) {
   Scratch scratch(task);
   Rotary rotary(frequencies, scratch);
-  float* key = scratch.take(size);
-  const auto prepare = [&](float* to, const float* x, const float* norm) {
-    if (norm) rms_normalize(to, x, norm, size, eps);
-    rotary.rotate(to, norm ? to : x, size);
+  float* staged = scratch.take(size);
+  // Returns where the head now lies, which is where it was if there is nothing to do.
+  const auto normalized = [&](const Source& source, i64 row, i64 head) {
+    const float* x = source.x[row][head];
+    if (source.bias) {
+      for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
+        store(staged + at, load(x + at, count) + load(source.bias + head * size + at, count));
+      });
+      x = staged;
+    }
+    if (source.norm) rms_normalize(staged, x, source.norm, size, eps);
+    return source.norm ? staged : x;
   };
   for (i64 row = task.begin(batch.rows), end = task.end(batch.rows); row < end && batch.position(row) >= 0; ++row) {
     const i32 position = batch.position(row), *pages = batch.pages(batch.table(row));
+    const float sharpening =
+        temperature.growth ? 1 + temperature.growth * __builtin_log1pf(position / temperature.period) : 1;
     rotary.seek(position);
-    for (i64 head = 0; head < q.heads; ++head) prepare(out[row][head], q.x[row][head], q.norm);
+    for (i64 head = 0; head < q.heads; ++head) {
+      rotary.rotate(out[row][head], normalized(q, row, head), size);
+      for (i64 at = 0; at < size && sharpening != 1; ++at) out[row][head][at] *= sharpening;
+    }
     for (i64 head = 0; head < k.heads; ++head) {
-      prepare(key, k.x[row][head], k.norm);
-      store_cell(keys.cell(pages, head, position, size), key, size);
+      rotary.rotate(staged, normalized(k, row, head), size);
+      store_cell(keys.cell(pages, head, position, size), staged, size);
     }
     for (i64 head = 0; head < v.heads; ++head)
-      store_cell(values.cell(pages, head, position, size), v.x[row][head], size);
+      store_cell(values.cell(pages, head, position, size), normalized(v, row, head), size);
   }
 }
 

@@ -16,27 +16,34 @@ struct AttentionOperands {
   Cache<const f16> keys, values;
   Batch batch;
   Parts<SIZE, UNIT> parts;
+  float scale;
 };
+
+// A head of more than 256 has two sides of whole strips, each of which a prompt gives to warps of its own.
+template <int SIZE>
+constexpr int SIDES = SIZE > 256 ? 2 : 1;
+template <int SIZE>
+constexpr int PADDED = SIZE > 256 ? (SIZE + 127) / 128 * 128 : SIZE;
 
 // Keys are read in whole runs of RUN. A batch of them never reaches into the next part.
 template <int SIZE, int GROUP, int ROWS, int THREADS, int BATCH, int SLOTS, int RUN, int UNIT>
 struct AttentionBlock {
   static_assert(PAGE % RUN == 0, "a run is one piece of memory");
   static_assert(BATCH % RUN == 0 && UNIT % RUN == 0);
-  using Keys = Matrix<BATCH, SIZE>;
+  using Keys = Matrix<BATCH, PADDED<SIZE> >;
   // In a sweep over a matrix, a thread owns the same eight columns of every STEP-th row.
   static constexpr int ACROSS = SIZE / 8, STEP = THREADS / ACROSS;
 
   const AttentionOperands<SIZE, UNIT>& io;
   Keys* const ring;
-  const Span span;
+  const Span span;  // as the window has narrowed it
   const int key_head, first_row, first_part, last_part;
   const int top = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * 8;
   const int rows = lesser(ROWS, (span.length * GROUP) - first_row);
   const int part_keys = io.parts.keys_in_part(position_of(0));
   const int end = lesser(position_of(rows - 1) + 1, (last_part * part_keys));
 
-  static BL_INLINE float score_scale() { return LOG2_E * fast_rsqrt(SIZE); }
+  BL_INLINE float score_scale() const { return LOG2_E * io.scale; }
 
   BL_INLINE int token_of(int row) const { return span.first + u32(first_row + row) / GROUP; }
   BL_INLINE int position_of(int row) const { return span.position + u32(first_row + row) / GROUP; }
@@ -112,7 +119,9 @@ struct AttentionBlock {
   BL_INLINE void mask(Sums (&scores)[TILES], int warp_row, int first_key) const {
     const int seen[2] = {position_of(warp_row + Sums::row_of(0)) - first_key,
                          position_of(warp_row + Sums::row_of(2)) - first_key};
-    for_each_sum(scores, [&](float& score, int half, int key) { score = key > seen[half] ? MASKED : score; });
+    for_each_sum(scores, [&](float& score, int half, int key) {
+      score = io.parts.window.reaches(seen[half] - key) ? score : MASKED;
+    });
   }
 
   // The tiles lie SPACING columns apart, from `first_column` on.

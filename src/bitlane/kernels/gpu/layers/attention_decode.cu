@@ -45,7 +45,7 @@ BL_INLINE void agree_on_highest(float (&highest)[2], const Sums& scores, Pack<fl
 
 template <int SIZE, int BATCH, int SLOTS>
 struct Shared {
-  Matrix<BATCH, SIZE> ring[SLOTS];
+  Matrix<BATCH, PADDED<SIZE>> ring[SLOTS];
   Matrix<TILE, SIZE> queries;
   Matrix<TILE, WARPS * TILE> weights;
   Pack<float, WARPS> highest_of_warps[TILE];
@@ -66,7 +66,7 @@ BL_INLINE void attend(const Block& block, Shared& shared) {
       block.rows, [&](int n, int row) { queries[n] = load<8>(block.row_in(block.io.q, row) + block.column); });
   block.fill_ring();
   block.template sweep<TILE>(block.rows, [&](int n, int row) {
-    store(shared.queries.at(row, block.column), to_halves(queries[n], Block::score_scale()));
+    store(shared.queries.at(row, block.column), to_halves(queries[n], block.score_scale()));
   });
 
   Sums results[OWN_TILES] = {}, totals[1] = {};
@@ -118,7 +118,7 @@ BL_INLINE void attend(const Block& block, Shared& shared) {
 }
 
 template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN>
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS, 2 / SIDES<SIZE>)
     attention_decode(const __grid_constant__ AttentionOperands<SIZE, RUN> io) {
   static_assert(BATCH <= WARPS * TILE, "a warp scores one tile of keys");
   using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN>;
@@ -127,17 +127,20 @@ __global__ void __launch_bounds__(THREADS, 2)
   const int key_head = blockIdx.x / TILES, first_query = blockIdx.x % TILES * TILE;
   release_next_kernel();
 
+  const Window window = io.parts.window;
   u32 all_keys = 0;
-  for (int row = lane_index(); row < io.batch.rows; row += WARP) all_keys += io.parts.page_end(io.batch.position(row));
+  for (int row = lane_index(); row < io.batch.rows; row += WARP)
+    all_keys += io.parts.page_end(window.local(io.batch.position(row)));
   const int share = ceil_div(warp_sum(all_keys), gridDim.y);
   // `begin` is where this block's share starts, counted from the row's first key.
   for (int row = 0, begin = share * blockIdx.y; row < io.batch.rows && begin + share > 0; ++row) {
-    const int position = io.batch.position(row);
+    const Span whole{.first = row, .length = 1, .position = io.batch.position(row), .table = io.batch.table(row)};
+    const Span span = window.narrowed(whole, whole.position);
+    const int position = span.position;
     if (begin <= position && position >= 0) {
       const u32 part_keys = io.parts.keys_in_part(position);
       const int first = ceil_div<u32>(greater(begin, 0), part_keys);
       const int last = ceil_div<u32>(lesser(begin + share, position + 1), part_keys);
-      const Span span{.first = row, .length = 1, .position = position, .table = io.batch.table(row)};
       if (first < last) attend<SIZE, RUN>(Block{io, shared.ring, span, key_head, first_query, first, last}, shared);
     }
     begin -= io.parts.page_end(position);

@@ -1,4 +1,4 @@
-// Merges the parts of attention by their weights, and applies the gate.
+// Merges the parts of attention by their weights, and applies the sink and the gate.
 //
 // LANES neighbouring threads own eight columns of one query, and share out its parts. This is a launch of its own
 // because that costs less than a hand-over between blocks, and reads the parts through every multiprocessor.
@@ -8,13 +8,16 @@ namespace bitlane {
 
 template <int SIZE, int UNIT, int HEADS, int LANES, int THREADS, int FEWEST_PARTS>
 __global__ void __launch_bounds__(THREADS, 1)
-    attention_merge(Heads<float> out, Heads<const float> gate, Batch batch, Parts<SIZE, UNIT> parts) {
+    attention_merge(Heads<float> out, Heads<const float> gate, const float* sinks, Batch batch,
+                    Parts<SIZE, UNIT> parts) {
   constexpr int AT_ONCE = 5;  // parts that a thread has in flight
   const u32 row = blockIdx.x, pack = (blockIdx.y * THREADS + threadIdx.x) / LANES, lane = threadIdx.x % LANES;
   const u32 head = lesser<u32>(pack / (SIZE / 8), HEADS - 1), column = pack % (SIZE / 8) * 8;
   const u32 query = row * HEADS + head, queries = batch.rows * HEADS;
   release_next_kernel();
-  const int position = batch.position(row), count = position < 0 ? 0 : position / parts.keys_in_part(position) + 1;
+  const float sink = sinks ? sinks[head] * LOG2_E : MASKED;
+  const int position = parts.window.local(batch.position(row));
+  const int count = position < 0 ? 0 : position / parts.keys_in_part(position) + 1;
   wait_for_previous_kernel();
   if (count < FEWEST_PARTS) return;
 
@@ -49,7 +52,7 @@ __global__ void __launch_bounds__(THREADS, 1)
     }
   }
 
-  const float scale = fast_reciprocal(warp_sum<LANES>(total));
+  const float scale = fast_reciprocal(warp_sum<LANES>(total) + fast_exp2(sink - highest));
 #pragma unroll
   for (int i = 0; i < 8; ++i) sums[i] = warp_sum<LANES>(sums[i]) * scale * (gate ? sigmoid(gates[i]) : 1);
   if (lane == 0 && pack / (SIZE / 8) < HEADS) store(out[row][head] + column, sums);

@@ -1,6 +1,7 @@
 // Attention over some of the keys gives a part of the result.
 #pragma once
 
+#include "common/window.h"
 #include "gpu/layers/operands.h"
 
 namespace bitlane {
@@ -16,10 +17,12 @@ struct alignas(16) Part {
 };
 
 // A row's keys are cut into at most `most` parts, of whole UNITs. Where depends only on the page that the row is in.
+// Positions are local to the window.
 template <int SIZE, int UNIT>
 struct Parts {
   Part<SIZE>* of_queries;  // (most, rows, heads)
   alignas(8) u32 most;
+  Window window;
 
   static BL_INLINE u32 page_end(int position) { return (position | (PAGE - 1)) + 1; }  // zero for padding
   BL_INLINE u32 keys_in_part(int position) const { return ceil_div(page_end(position), most * UNIT) * UNIT; }

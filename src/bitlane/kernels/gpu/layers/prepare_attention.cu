@@ -10,14 +10,21 @@ constexpr u16 NAN_BITS = 0x7E00;
 
 struct Source {
   Heads<const float> x;
-  const float* norm;  // or null
+  const float *bias, *norm;  // or null
   alignas(8) int heads;
 };
 
-template <int SIZE, int PAIRS, bool ADJACENT, int WARPS>
+struct Temperature {
+  float growth;
+  alignas(8) int period;
+
+  BL_INLINE float at(int position) const { return 1 + growth / LOG2_E * fast_log2(1 + position / period); }
+};
+
+template <int SIZE, int PAIRS, bool ADJACENT, bool BIASES, int WARPS>
 __global__ void __launch_bounds__(WARPS* WARP, 1)
     prepare_attention(Heads<float> out, Cache<f16> keys, Cache<f16> values, Source q, Source k, Source v,
-                      const float* frequencies, float magnitude, Batch batch, float eps) {
+                      const float* frequencies, float magnitude, Temperature temperature, Batch batch, float eps) {
   constexpr int OWNED = ceil_div(SIZE, WARP);
   const int row = blockIdx.x, lane = lane_index();
   int head = blockIdx.y * WARPS + threadIdx.x / WARP;
@@ -27,25 +34,34 @@ __global__ void __launch_bounds__(WARPS* WARP, 1)
 
   release_next_kernel();
   if (row == 0 && lane * WARP < SIZE && source.norm) prefetch_to_l2(source.norm + lane * WARP);
+  if (BIASES && source.bias && head < source.heads && lane * WARP < SIZE)
+    prefetch_to_l2(source.bias + head * SIZE + lane * WARP);
   if (row == 0 && lane * WARP < PAIRS) prefetch_to_l2(frequencies + lane * WARP);
   const int position = batch.position(row);
   const bool has_work = head < source.heads && position >= 0;
   const i32* pages = batch.pages(batch.table(row));
   f16* const cell = has_work && !is_query ? (is_value ? values : keys).cell(pages, head, position, SIZE) : nullptr;
+  const float sharpening = is_query && temperature.growth ? temperature.at(position) : 1;
   wait_for_previous_kernel();
   if (!has_work) return;
 
   const float* x = source.x[row][head];
   const float* norm = source.norm ? source.norm : x;  // read all the same, so that no branch holds loads back
+  const float* bias = source.bias ? source.bias + head * SIZE : x;
+  const auto biased = [&](int dimension) {
+    if constexpr (!BIASES) return x[dimension];
+    const float offset = bias[dimension];
+    return x[dimension] + (source.bias ? offset : 0);
+  };
   const auto weighted = [&](int dimension) {
     const float weight = norm[dimension];
-    return x[dimension] * (source.norm ? weight : 1);
+    return biased(dimension) * (source.norm ? weight : 1);
   };
   float own[OWNED], squares = 0;
 #pragma unroll
   for (int i = 0; i < OWNED; ++i) {
     const int dimension = lesser(i * WARP + lane, SIZE - 1);
-    squares += i * WARP + lane < SIZE ? x[dimension] * x[dimension] : 0;
+    squares += i * WARP + lane < SIZE ? biased(dimension) * biased(dimension) : 0;
     own[i] = weighted(dimension);
     if (i * WARP >= 2 * PAIRS) continue;
     const int turned = lesser(dimension, 2 * PAIRS - 1), distance = ADJACENT ? 1 : PAIRS;
@@ -57,7 +73,7 @@ __global__ void __launch_bounds__(WARPS* WARP, 1)
   }
 
   squares = warp_sum(squares);
-  const float scale = source.norm ? fast_rsqrt(squares * (1.0f / SIZE) + eps) : 1;
+  const float scale = sharpening * (source.norm ? fast_rsqrt(squares * (1.0f / SIZE) + eps) : 1);
 #pragma unroll
   for (int i = 0; i < OWNED; ++i) {
     const float value = own[i] * scale;

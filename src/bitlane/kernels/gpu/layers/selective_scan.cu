@@ -1,4 +1,5 @@
-// selective_scan for prompts. A block owns STATE channels of one span, and a thread two state values of one of them.
+// Mamba's selective_scan for prompts. A block owns STATE channels of one span and group, and a thread two state values
+// of one of them.
 //
 // All that links one token to the next is one multiply-add, so walking the tokens in order leaves plenty to overlap.
 // They come in tiles, through shared memory. Of a tile, each thread fetches four neighbours of one token from x, dt, b
@@ -6,21 +7,6 @@
 #include "gpu/layers/selective_scan.h"
 
 namespace bitlane {
-
-// Of COUNT lanes that lie two apart, the n-th gets the sum of their `terms[n]`. Each exchange halves what a lane holds.
-template <int COUNT>
-BL_INLINE float sum_across_lanes(float (&terms)[COUNT]) {
-#pragma unroll
-  for (int half = COUNT / 2; half; half /= 2) {
-    const bool keeps_upper = lane_index() & 2 * half;
-#pragma unroll
-    for (int i = 0; i < half; ++i) {
-      const float lower = terms[i], upper = terms[i + half];
-      terms[i] = (keeps_upper ? upper : lower) + shuffle_xor(keeps_upper ? lower : upper, 2 * half);
-    }
-  }
-  return terms[0];
-}
 
 template <int STATE>
 struct alignas(16) ScanTile {
@@ -46,6 +32,7 @@ __global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperan
   __shared__ Tile tiles[2];         // they alternate, so that each needs one barrier
   const Span span = io.batch.span(blockIdx.y);
   const int end = span.first + span.length, channels = io.channels, first_channel = blockIdx.x * Tile::CHANNELS;
+  const int group = first_channel / io.group_size;
   // What this thread scans, and what it moves. Past the last channel it repeats work, and stores nothing.
   // Two channels alternate among the lanes: shared memory serves wide loads twice as fast if lanes read in pairs.
   const int row = threadIdx.x / (2 * LANES) * 2 + threadIdx.x % 2, part = threadIdx.x / 2 % LANES;
@@ -60,7 +47,7 @@ __global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperan
   const auto fetch = [&](int first) {
     const int token = lesser(first + own_token, end - 1);
     x = load<4>(io.x[token] + moved), dt = load<4>(io.dt[token] + moved);
-    b = load_unaligned(io.b[token] + offset), c = load_unaligned(io.c[token] + offset);
+    b = load_unaligned(io.b[token][group] + offset), c = load_unaligned(io.c[token][group] + offset);
   };
   fetch(span.first);
   auto state = load<2>(io.states[span.source][scanned] + 2 * part);
@@ -108,7 +95,7 @@ __global__ void __launch_bounds__(STATE* STATE / 2, 1) selective_scan(ScanOperan
           state[i] = fmaf(state[i], fast_exp2(step.length * rates[i]), step.input * couplings[i].b);
         terms[n] = state[0] * couplings[0].c + state[1] * couplings[1].c;
       }
-      sums[round] = sum_across_lanes(terms);
+      sums[round] = sum_across_lanes<2>(terms);
     }
 #pragma unroll
     for (int round = 0; round < Tile::TOKENS / LANES; ++round) tile.sums[round * LANES + part][row] = sums[round];

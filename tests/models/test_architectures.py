@@ -1,0 +1,111 @@
+"""The later architectures. tests/engine takes the first six through every way of running a model."""
+
+import numpy as np
+import pytest
+
+from bitlane.engine import Model, Settings, open_runner
+from bitlane.engine.engine import Engine
+from bitlane.engine.request import Request
+from bitlane.harness.check import nmse
+from bitlane.harness.explain import explain
+
+BOUND = 1e-4
+# With the nodes of each one's fused layers.
+NODES = {
+    "qwen2": 25, "qwen3moe": 37, "mistral3": 25, "lfm2moe": 31, "gemma3": 58, "gemma4": 72, "gemma4moe": 62,
+    "gpt-oss": 49, "nemotron_h_moe": 38, "zamba": 65, "blackmamba": 34,
+}  # fmt: skip
+
+every_model = pytest.mark.parametrize("name", NODES)
+
+
+@pytest.fixture
+def expected(data, name):
+    with np.load(data / f"{name}.npz") as stored:
+        return stored["tokens"].tolist(), stored["logits"]
+
+
+def runner_of(path, device="cpu", **settings):
+    return open_runner(path, Settings(**{"device": str(device), "strict": True, "context": 192, **settings}))
+
+
+def read_together(runner, tokens, places):
+    """Requests of (prompt length, whole length), which read given tokens. Returns each one's logits."""
+    engine, seen = Engine(runner), [[] for _ in places]
+    for rows, (prompt, length) in zip(seen, places, strict=True):
+        keep = lambda _, logits, rows=rows: rows.extend(logits)  # noqa: E731
+        engine.add(Request(tokens=tokens[:length], limit=length, prompt_length=prompt, on_logits=keep, resumes=False))
+    while engine.step():
+        pass
+    return [np.array(rows) for rows in seen]
+
+
+@every_model
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "plain"])
+def test_the_definitions_give_the_expected_logits(data, expected, name, fuse):
+    tokens, logits = expected
+    assert nmse(Model(runner_of(data / f"{name}.gguf", "reference", fuse=fuse)).logits(tokens), logits) < BOUND
+
+
+@every_model
+@pytest.mark.parametrize(("fuse", "micro_batch"), [(True, 150), (True, 37), (False, 37)], ids=str)
+def test_kernels_give_them_to_prompts_and_replies_that_share_steps(data, expected, name, device, fuse, micro_batch):
+    tokens, logits = expected
+    places = [(150, 150), (1, 150), (70, 131)]
+    if device.name == "gpu-sim":  # which is slow, and the same in any batch
+        places = [(66, 67), (1, 2)] if micro_batch == 150 else [(26, 27)] if not fuse else [(3, 4), (1, 3)]
+    runner = runner_of(data / f"{name}.gguf", device, fuse=fuse, micro_batch=micro_batch, parallel=3)
+    for got, (_, length) in zip(read_together(runner, tokens, places), places, strict=True):
+        assert nmse(got, logits[:length]) < BOUND
+
+
+@every_model
+def test_no_fusion_is_lost_and_nothing_leaves_the_gpu(data, name, gpu):
+    runner = runner_of(data / f"{name}.gguf", gpu, micro_batch=150, parallel=3)
+    for programs in (runner.programs, runner_of(data / f"{name}.gguf", parallel=3).programs):
+        assert {len(programs.nodes(kind)) for kind in programs.kinds() if kind.family} == {NODES[name]}
+    for graph in explain(runner).values():
+        assert (graph["off_device"], graph["splits"], graph["densify_copies"]) == (0, 1, 0)
+
+
+@pytest.mark.parametrize(("name", "layers"), [("gemma4", 1), ("gemma4", 3), ("zamba", 2)])
+def test_what_layers_share_may_lie_on_another_device(data, expected, name, layers, gpu):
+    tokens, logits = (whole[:7] for whole in expected)
+    assert (
+        nmse(Model(runner_of(data / f"{name}.gguf", gpu, gpu_layers=layers, micro_batch=4)).logits(tokens), logits)
+        < BOUND
+    )
+
+
+@every_model
+def test_a_row_has_the_same_bits_in_any_company(data, expected, name):
+    tokens, path = expected[0], data / f"{name}.gguf"
+    (alone,) = read_together(runner_of(path, threads=1), tokens, [(140, 150)])
+    crowd = read_together(runner_of(path, threads=2, micro_batch=64), tokens, [(9, 40), (140, 150), (100, 120)])
+    np.testing.assert_array_equal(crowd[1], alone)
+
+
+def logits_of(path, tokens):
+    return Model(runner_of(path)).logits(tokens)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gpt-oss", {"rope.scaling.yarn_truncate": None}),
+        ("gpt-oss", {"attention.sliding_window_pattern": [True, False] * 2}),
+        ("gemma3", {"rope.freq_base_swa": None, "attention.sliding_window_pattern": 6}),
+        ("qwen3moe", {"expert_feed_forward_length": None}),
+    ],
+    ids=str,
+)
+def test_keys_that_other_files_lack_or_spell_out(draft, expected, name, settings):
+    tokens, logits = expected
+    assert nmse(logits_of(draft(name).set(settings).save(), tokens), logits) < BOUND
+
+
+@pytest.mark.parametrize("name", ["gemma4"])
+def test_layers_that_share_a_cache_ignore_their_own_keys(draft, expected, name):
+    (tokens, logits), model = expected, draft(name)
+    model.tensors |= {key.replace("blk.2", "blk.4"): -model.tensors[key] for key in model.named(r"blk\.2\.attn_[kv]")}
+    assert nmse(logits_of(model.save(), tokens), logits) < BOUND
