@@ -1,4 +1,4 @@
-import importlib.util
+import importlib
 import sys
 from collections import Counter
 from dataclasses import replace
@@ -6,21 +6,25 @@ from pathlib import Path
 
 import pytest
 
+from bitlane.engine import Model, Settings, open_runner
 from bitlane.files.gguf_file import read_gguf
+from bitlane.harness.check import nmse
 from bitlane.quants import FORMATS
 from bitlane.text.chat import ChatTemplate
 from bitlane.text.tokenizer import Tokenizer
 
-spec = importlib.util.spec_from_file_location("synth_gguf", Path(__file__).parents[2] / "benchmarks" / "synth_gguf.py")
-synth = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(synth)
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+synth = importlib.import_module("synth_gguf")
 
 
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setattr(synth, "POOL_BLOCKS", 1031)
     for name, preset in list(synth.PRESETS.items()):
-        shrunk = replace(preset, embd=512, vocab=400, ff=256, heads=2, kv_heads=1, experts=min(preset.experts, 8))
+        shrunk = replace(preset, embd=512, vocab=400, ff=256, heads=2, kv_heads=1)
+        shrunk = replace(
+            shrunk, experts=min(preset.experts, 8), expert_ff=96, global_kv_heads=min(preset.global_kv_heads, 1)
+        )
         monkeypatch.setitem(synth.PRESETS, f"small-{name}", shrunk)
 
 
@@ -50,6 +54,16 @@ def test_a_file_can_be_read_and_chatted_with(tmp_path, preset):
     assert b"".join(map(tokenizer.token_bytes, ids)).decode() == "user\nHi é\nassistant\n"
     assert len(tokenizer) == file.stored["token_embd.weight"].shape[0]
     assert len(tokenizer.end_ids.intersection(ids)) == 1
+
+
+@pytest.mark.parametrize("preset", [name for name in synth.PRESETS if not name.startswith(("qwen35", "lfm2", "mamba"))])
+def test_a_file_runs_as_the_definitions_do(tmp_path, preset):
+    synth.write(f"small-{preset}", "MXFP4" if "oss" in preset else "Q8_0", tmp_path / "model.gguf", layers=6)
+    ours, expected = (
+        Model(open_runner(tmp_path / "model.gguf", Settings(device=device, strict=True, context=4))).logits([1, 2, 3])
+        for device in ("cpu", "reference")
+    )
+    assert nmse(ours, expected) < 6e-3
 
 
 def test_the_seed_decides_the_weights(tmp_path):
