@@ -70,7 +70,8 @@ def test_bench_prints_what_llama_bench_does(bitlane, model):
     tests = [(8, 0), (20, 0), (0, 4)]
     assert [(r["n_depth"], r["n_prompt"], r["n_gen"]) for r in rows] == [(d, *test) for d in (0, 9) for test in tests]
     assert all(row["avg_ts"] == pytest.approx(np.mean(row["samples_ts"])) and "stddev_ts" in row for row in rows)
-    assert "| tg4 " in bitlane("bench", *model, "-p", 0, "-n", 4, "-r", 1).out
+    ran = bitlane("bench", *model, "-p", 0, "-n", 4, "-r", 1)
+    assert "| tg4 " in ran.out and not ran.err
 
 
 @pytest.mark.parametrize("micro_batch", [1, 16])

@@ -99,6 +99,8 @@ class ModelOptions:
     def file(self) -> GgufFile:
         """With the keys that flags set."""
         template = None if self.chat_template_file is None else read_text(self.chat_template_file)
+        if template is not None and not template.strip():
+            raise BitlaneError(f"{self.chat_template_file} is empty; give a file with a Jinja template")
         file = read_gguf(resolve_model(self._name()))
         metadata = file.metadata | self._rope_keys(file)
         if template is not None:

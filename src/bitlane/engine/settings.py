@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from bitlane.errors import BitlaneError
 
 MAX_CONTEXT, MAX_MICRO_BATCH, MAX_PARALLEL = 2**24, 8192, 256
@@ -38,6 +40,9 @@ class Settings:
         require_count("n_cpu_moe", self.n_cpu_moe, 0)
         require_count("parallel", self.parallel, 1, MAX_PARALLEL)
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
+        for name in ("strict", "repeatable"):
+            if np.ndim(value := getattr(self, name)):
+                raise BitlaneError(f"{name} is {value!r:.40}; give True or False")
         for path, scale in self.adapter_scales.items():
             if not (isinstance(scale, Real) and -1e30 < scale < 1e30):
                 raise BitlaneError(f"the adapter {path} has the scale {scale!r:.40}; give a finite number")

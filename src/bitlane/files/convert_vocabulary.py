@@ -113,7 +113,8 @@ def _templates(folder: Path, settings: Json) -> Any:
         if path.exists():
             with reading(path):
                 named.append({"name": name, "template": path.read_text("utf-8-sig")})
-    return named or settings.get("chat_template") or optional_json(folder / "chat_template.json").get("chat_template")
+    given = named or settings.get("chat_template") or optional_json(folder / "chat_template.json").get("chat_template")
+    return [{"name": name, "template": text} for name, text in given.items()] if isinstance(given, dict) else given
 
 
 def _spelling(token: Json | str | None) -> str | None:
