@@ -1,10 +1,10 @@
-"""Convert a llama-architecture checkpoint in safetensors to GGUF, one tensor at a time."""
+"""Convert a checkpoint in safetensors to GGUF, one tensor at a time."""
 
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from safetensors import safe_open
 
 from bitlane.cache import replacing
 from bitlane.errors import BitlaneError
-from bitlane.files.checkpoint import cannot_convert, reading
+from bitlane.files import convert_llama, convert_zamba
+from bitlane.files.checkpoint import Recipe, Weight, cannot_convert, reading, require_setting
 from bitlane.files.convert_vocabulary import OPTIONAL_FILES, add_tokenizer
 from bitlane.files.gguf_file import local_path
 from bitlane.files.repository import REPOSITORY_ID, Repository, open_repository
@@ -30,33 +31,7 @@ FILE_TYPES = {
 }
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-
-
-@dataclass(frozen=True)
-class Config:
-    """What conversion needs of config.json."""
-
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    context: int
-    norm_epsilon: float
-    tied: bool
-    rope_base: float
-    llama3_scaling: tuple[float, ...]  # the values of LLAMA3_SCALING, or empty
-
-
-@dataclass(frozen=True)
-class Weight:
-    name: str
-    source: str  # its name in the checkpoint
-    shape: tuple[int, ...]
-    rotated_heads: int = 0
+RECIPES = {"llama": convert_llama.recipe, "zamba": convert_zamba.recipe}
 
 
 class Stored(NamedTuple):
@@ -113,121 +88,57 @@ def _find_checkpoint(hub_id_or_folder: str | os.PathLike[str]) -> Path:
 
 
 def _write(folder: Path, out: Path, type: str) -> None:
-    config, found = _read_config(folder), _find_tensors(folder)
-    weights = list(_weights(config, found))
-    _check_tensors(weights, found, folder)
-    writer = gguf.GGUFWriter(out, "llama")
+    recipe, found = _read_config(folder), _find_tensors(folder)
+    weights = list(_weights(recipe, found))
+    _check_tensors(weights, found, folder, recipe.redundant)
+    writer = gguf.GGUFWriter(out, recipe.architecture)
     try:
-        _add_metadata(writer, config, type)
-        add_tokenizer(writer, folder, config.vocabulary)
+        _add_metadata(writer, recipe, type)
+        add_tokenizer(writer, folder, recipe.vocabulary)
         for weight in weights:
             stored_as = _stored_type(weight, type)
-            size = math.prod(gguf.quant_shape_to_byte_shape(weight.shape, stored_as))
-            writer.add_tensor_info(weight.name, weight.shape, np.dtype(np.float32), size, stored_as)
-        if (factors := _rope_factors(config)) is not None:
-            writer.add_tensor_info("rope_freqs.weight", factors.shape, factors.dtype, factors.nbytes)
+            size = math.prod(gguf.quant_shape_to_byte_shape(weight.written_shape, stored_as))
+            writer.add_tensor_info(weight.name, weight.written_shape, np.dtype(np.float32), size, stored_as)
+        for name, values in recipe.computed.items():
+            writer.add_tensor_info(name, values.shape, values.dtype, values.nbytes)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for weight in track(weights, f"Converting to {type}"):
             writer.write_tensor_data(_encoded(weight, found, _stored_type(weight, type)))
-        if factors is not None:
-            writer.write_tensor_data(factors)
+        for values in recipe.computed.values():
+            writer.write_tensor_data(values)
     finally:
         writer.close()
 
 
-def _read_config(folder: Path) -> Config:
+def _read_config(folder: Path) -> Recipe:
     with reading(folder / "config.json") as path:
         raw = json.loads(path.read_bytes())
-        # transformers 5 moved the base and the scaling into rope_parameters.
-        rope = {"rope_theta": raw.get("rope_theta", 10000.0)}
-        rope |= raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-        rope.setdefault("rope_type", rope.get("type", "default"))
-        for key, value, supported in (
-            ("model_type", raw["model_type"], ["llama"]),
-            ("hidden_act", raw.get("hidden_act", "silu"), ["silu"]),
-            ("rope_type", rope["rope_type"], ["default", "llama3"]),
-            ("partial_rotary_factor", (rope | raw).get("partial_rotary_factor") or 1, [1]),
-        ):
-            if value not in supported:
-                raise cannot_convert(f"a model whose {key} is {value!r}, only {' or '.join(map(str, supported))}")
-        width, heads = int(raw["hidden_size"]), int(raw["num_attention_heads"])
-        config = Config(
-            layers=int(raw["num_hidden_layers"]),
-            width=width,
-            feed_forward=int(raw["intermediate_size"]),
-            heads=heads,
-            kv_heads=int(raw.get("num_key_value_heads") or heads),
-            head_size=int(raw.get("head_dim") or width // heads),
-            vocabulary=int(raw["vocab_size"]),
-            context=int(raw.get("max_position_embeddings", 2048)),
-            norm_epsilon=float(raw.get("rms_norm_eps", 1e-6)),
-            tied=bool(raw.get("tie_word_embeddings")),
-            rope_base=float(rope["rope_theta"]),
-            llama3_scaling=tuple(float(rope[key]) for key in LLAMA3_SCALING if rope["rope_type"] == "llama3"),
-        )
-        for key, value in asdict(config).items():
-            if key != "tied" and not all(0 < number < 2**32 for number in np.ravel(value)):
-                raise ValueError(f"the model's {key.replace('_', ' ')} is {value}")
-        return config
+        require_setting("model_type", raw["model_type"], *RECIPES)
+        return RECIPES[raw["model_type"]](raw)
 
 
-def _add_metadata(writer: gguf.GGUFWriter, config: Config, type: str) -> None:
+def _add_metadata(writer: gguf.GGUFWriter, recipe: Recipe, type: str) -> None:
     writer.add_type("model")
     writer.add_file_type(FILE_TYPES[type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    writer.add_block_count(config.layers)
-    writer.add_context_length(config.context)
-    writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.feed_forward)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
-    writer.add_layer_norm_rms_eps(config.norm_epsilon)
-    writer.add_rope_dimension_count(config.head_size)
-    writer.add_rope_freq_base(config.rope_base)
-    writer.add_vocab_size(config.vocabulary)
+    for key, value in (recipe.keys | {"vocab_size": recipe.vocabulary}).items():
+        kind = gguf.GGUFValueType.UINT32 if isinstance(value, int) else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{recipe.architecture}.{key}", value, kind)
 
 
-def _rope_factors(config: Config) -> NDArray[np.float32] | None:
-    """What Llama 3 divides each frequency by: 1 for fast ones, `factor` for slow ones, a blend between."""
-    if not config.llama3_scaling:
-        return None
-    factor, slow_turns, fast_turns, trained_context = config.llama3_scaling
-    frequencies = config.rope_base ** -(np.arange(0, config.head_size, 2) / config.head_size)
-    turns = trained_context * frequencies / (2 * math.pi)
-    factors: NDArray[np.float64] = 1 / np.interp(turns, [slow_turns, fast_turns], [1 / factor, 1])
-    return factors.astype(np.float32)
-
-
-def _weights(config: Config, found: dict[str, Stored]) -> Iterator[Weight]:
-    width, hidden = config.width, config.feed_forward
-    queries, keys = config.heads * config.head_size, config.kv_heads * config.head_size
+def _weights(recipe: Recipe, found: dict[str, Stored]) -> Iterator[Weight]:
     # Of a tied pair, either name may have been kept. Where both were and they differ, transformers unties them.
-    embedding = HEAD if config.tied and EMBEDDING not in found and HEAD in found else EMBEDDING
-    yield Weight("token_embd.weight", embedding, (config.vocabulary, width))
-    for layer in range(config.layers):
-        for name, source, shape, rotated_heads in (
-            ("attn_norm", "input_layernorm", (width,), 0),
-            ("attn_q", "self_attn.q_proj", (queries, width), config.heads),
-            ("attn_k", "self_attn.k_proj", (keys, width), config.kv_heads),
-            ("attn_v", "self_attn.v_proj", (keys, width), 0),
-            ("attn_output", "self_attn.o_proj", (width, queries), 0),
-            ("ffn_norm", "post_attention_layernorm", (width,), 0),
-            ("ffn_gate", "mlp.gate_proj", (hidden, width), 0),
-            ("ffn_up", "mlp.up_proj", (hidden, width), 0),
-            ("ffn_down", "mlp.down_proj", (width, hidden), 0),
-        ):
-            yield Weight(f"blk.{layer}.{name}.weight", f"model.layers.{layer}.{source}.weight", shape, rotated_heads)
-    yield Weight("output_norm.weight", "model.norm.weight", (width,))
-    if not config.tied or (HEAD in found and not np.array_equal(_load(HEAD, found), _load(embedding, found))):
-        yield Weight("output.weight", HEAD, (config.vocabulary, width))
+    embedding = HEAD if recipe.tied and EMBEDDING not in found and HEAD in found else EMBEDDING
+    yield Weight("token_embd.weight", embedding, (recipe.vocabulary, recipe.width))
+    yield from recipe.weights(found)
+    if not recipe.tied or (HEAD in found and not np.array_equal(_load(HEAD, found), _load(embedding, found))):
+        yield Weight("output.weight", HEAD, (recipe.vocabulary, recipe.width))
 
 
 def _stored_type(weight: Weight, type: str) -> QType:
-    if len(weight.shape) == 1:
+    if len(weight.shape) == 1 or weight.exact_shape:
         return QType.F32
     if weight.shape[-1] % gguf.GGML_QUANT_SIZES[QType[type]][0]:
         return QType.F16
@@ -253,7 +164,7 @@ def _find_tensors(folder: Path) -> dict[str, Stored]:
     return found
 
 
-def _check_tensors(weights: list[Weight], found: dict[str, Stored], folder: Path) -> None:
+def _check_tensors(weights: list[Weight], found: dict[str, Stored], folder: Path, redundant: str) -> None:
     """All are there, in floats and in the right shape, and none is left over."""
     for weight in weights:
         if weight.source not in found:
@@ -265,7 +176,7 @@ def _check_tensors(weights: list[Weight], found: dict[str, Stored], folder: Path
                 f"{weight.shape}; get the unquantized checkpoint"
             )
     for source in sorted(found.keys() - {HEAD, *(weight.source for weight in weights)}):
-        if not source.endswith("rotary_emb.inv_freq"):  # which follows from config.json
+        if not re.search(redundant, source):
             raise cannot_convert(f"a model with {'biases' if source.endswith('.bias') else 'other tensors'} ({source})")
 
 
@@ -280,9 +191,8 @@ def _encoded(weight: Weight, found: dict[str, Stored], type: QType) -> NDArray[A
     values = _load(weight.source, found)
     if not np.isfinite(values).all():
         raise BitlaneError(f"{weight.source} holds NaN or infinity; get an undamaged checkpoint")
-    if weight.rotated_heads:  # transformers rotates the halves of a head, and GGUF's llama adjacent pairs
-        values = values.reshape(weight.rotated_heads, 2, -1, weight.shape[-1]).swapaxes(1, 2).reshape(weight.shape)
     with np.errstate(all="ignore"):
+        values = weight.arrange(values).reshape(weight.written_shape)
         encoded: NDArray[Any] = gguf.quantize(values, type)
     # A block starts with its scale.
     floats = encoded.reshape(-1, gguf.GGML_QUANT_SIZES[type][1]).view("f2")[:, 0] if encoded.dtype == "u1" else encoded
