@@ -156,6 +156,14 @@ def test_chats_that_others_saved(bitlane, says_z, tmp_path, saved, outcome):
     assert ran.status == 0 and outcome in ran.err
 
 
+def test_a_reply_that_was_cut_gets_all_the_room_on_a_retry(bitlane, says_z, tmp_path):
+    (tmp_path / "chat").write_text(json.dumps([{"role": role, "content": "0" * 15} for role in ("user", "assistant")]))
+    ran = bitlane("run", *says_z, "-i", "-c", 64, stdin=f"/load {tmp_path}/chat\nHi\n/retry\n".encode())
+    cut, whole = map(len, ran.out.replace(">", "").split())
+    assert whole == cut + 2 * len("u:;" + "0" * 15)
+    assert ran.err.count("/retry answers again") == ran.err.count("the oldest turn goes") == 1
+
+
 REPLY = """# Title
 
 Use **bold** with vector<int> in [a link](http://host/page), and a line so long that no narrow terminal holds it.

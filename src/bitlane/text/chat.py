@@ -42,7 +42,9 @@ class ChatTemplate:
     def from_metadata(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> Self:
         source, for_tools = metadata.get(TEMPLATE_KEY), metadata.get(f"{TEMPLATE_KEY}.tool_use")
         if not source or not isinstance(source, str):
-            raise BitlaneError("the model has no chat template; give it a plain prompt, or use an instruct model")
+            raise BitlaneError(
+                "the model has no chat template; give a plain prompt or --chat-template-file, or use an instruct model"
+            )
         return cls(source, tokenizer, for_tools if isinstance(for_tools, str) else None)
 
     def encode(

@@ -19,7 +19,7 @@ from typing import Any
 from bitlane.errors import BitlaneError
 
 _PIPE_BYTES = 2**16
-_REMEDY = "give a plain prompt, or get a newer file"
+_REMEDY = "give --chat-template-file, or a plain prompt (-no-cnv, generate), or get a newer file"
 
 
 class TemplateRefusal(BitlaneError):

@@ -33,6 +33,7 @@ class Conversation:
         self._turns = turns  # each is a message of the user's, and those that follow it
         self._asked = [*turns[:-1], turns[-1][:1]] if turns else []  # what the latest reply is to
         self._forgotten = self._retries = 0
+        self.is_crowded = False  # the latest reply was cut short, and earlier turns took some of its room
         self._file: Path | None = None
 
     def check(self, text: str) -> None:
@@ -44,12 +45,12 @@ class Conversation:
         The messages stay as they are until the reply is passed to `keep`.
         """
         if text is not None:
-            self._asked, self._retries = [*self._turns, [_user(text)]], 0
+            self._asked, self._retries, self.is_crowded = [*self._turns, [_user(text)]], 0, False
         elif self._asked:
             self._retries += 1
         else:
             raise BitlaneError("there is nothing to retry; type a message")
-        forgotten = self._first_that_fits()
+        forgotten = len(self._asked) - 1 if text is None and self.is_crowded else self._first_that_fits()
         seed = self._sampling.get("seed")
         reply = self._reply(self._from(forgotten), seed=None if seed is None else seed + self._retries)
         more, self._forgotten = forgotten - self._forgotten, forgotten
@@ -57,6 +58,8 @@ class Conversation:
 
     def keep(self, reply: Reply) -> None:
         self._turns = [*self._asked[:-1], [*self._asked[-1], reply.message]]
+        is_full = reply.usage.prompt_tokens + reply.usage.completion_tokens > self._model.info.context
+        self.is_crowded = is_full and self._turn is not None and self._forgotten < len(self._turns) - 1
 
     def clear(self) -> None:
         self._begin([])

@@ -39,6 +39,8 @@ class Session:
             else:
                 _print(reply)
             self._conversation.keep(reply)
+        if self._conversation.is_crowded:
+            note("/retry answers again without the earlier turns")
         note(_speeds(reply, self._bytes_a_token))
 
     def chat(self, history: str | None, *, multiline: bool, single_turn: bool) -> None:
