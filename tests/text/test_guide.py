@@ -156,6 +156,24 @@ def test_no_token_takes_the_answer_past_the_grammar(grammars):
         assert guide.mask()[overshooting // 32] >> overshooting % 32 & 1 == is_allowed
 
 
+def test_masks_that_are_computed_together_are_as_when_alone(grammars):
+    def guides():
+        return [Guide(grammars, Hermes(), OVER, Toolbox(), {"const": [0, number]}, None) for number in range(6)]
+
+    def step(guide):
+        guide.advance(int(np.unpackbits(guide.mask().view(np.uint8), bitorder="little").argmax()))
+        return guide.mask().tolist()
+
+    alone, together = [[step(guide) for _ in range(5)] for guide in guides()], guides()
+    masks = [guide.mask() for guide in together]
+    for place in range(5):
+        for guide, mask in zip(together, masks, strict=True):
+            guide.advance(int(np.unpackbits(mask.view(np.uint8), bitorder="little").argmax()))
+        masks = [guide.mask() for guide in together]
+        assert [mask.tolist() for mask in masks] == [each[place] for each in alone]
+    assert alone[0] != alone[1]
+
+
 def test_a_model_that_may_think_need_not(reply):
     assert reply(Hermes, '{"x": 12}', POSSIBLE, schema=PLACE) == {"role": "assistant", "content": '{"x": 12}'}
 

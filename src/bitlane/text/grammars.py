@@ -9,12 +9,18 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from bitlane.errors import BitlaneError
+from bitlane.text.masks import Masks
 from bitlane.text.schemas import Schema, json_rule, literal
 from bitlane.text.syntax import Syntax
 from bitlane.text.tokenizer import Tokenizer
 from bitlane.text.tools import Tool, Toolbox
 
 _LIMITS = LLParserLimits(verbose_errors=False)  # verbose errors quote the reply
+# Sets of tokens that a mask takes whole. llguidance's own are too few for the end of a string with a `maxLength`.
+_SLICES = [
+    r"[\x20\x0A\x0D\x09]+",
+    *(rf'[^"\\\x00-\x1F\x7F]{{1,{length}}}' for length in (2, 3, 4, 5, 6, 8, 10, 14, 30, "")),
+]
 _SPACE = r"SPACE: /[ \n]{1,2}/"
 
 
@@ -29,10 +35,11 @@ class Grammars:
         self._vocabulary, self._printed = vocabulary.for_llguidance, vocabulary.tokens
         self._compiled = lru_cache(16)(self._compile)  # an agent sends the same tools with every turn
         self._in_thought, self._overlapping = cache(self._thought_mask), cache(self._tokens_past)
-        self.words = -(-rows // 32)  # of a mask
+        self._words = -(-rows // 32)  # of a mask
+        self.masks = Masks(self._words)
 
     def only(self, ids: Iterable[int]) -> NDArray[np.int32]:
-        allowed = np.zeros(self.words * 32, bool)
+        allowed = np.zeros(self._words * 32, bool)
         allowed[list(ids)] = True
         return np.packbits(allowed, bitorder="little").view(np.int32)
 
@@ -127,7 +134,7 @@ class _Vocabulary:
         self.special_token_ids = [id for id, text in enumerate(printed) if not text]
         self.eos_token_id = ends[0]
         self._greedy: Callable[[str], list[int]] = lambda _: []  # the wrapper makes a trial call
-        self.for_llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=ends)
+        self.for_llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=ends, slices=_SLICES)
         self._greedy = self.for_llguidance.greedy_tokenize
 
     def __call__(self, text: str) -> list[int]:

@@ -51,7 +51,7 @@ class Guide:
             return self._grammars.only([self._closing[0]])
         if self._bound is None:
             return self._grammars.in_thought(self._syntax.thought_tags[1], self._text) if self._forced else None
-        mask = np.frombuffer(self._bound.compute_bitmask(), np.int32, self._grammars.words)
+        mask = self._grammars.masks.mask(self._bound)
         if self._bound.is_error():
             raise BitlaneError(f"the grammar failed: {self._bound.get_error()!r:.200}; give a simpler schema")
         return mask
@@ -60,7 +60,7 @@ class Guide:
         if self._closing:
             self._closing.popleft()
         if self._bound is not None:
-            self._bound.consume_token(token_id)
+            self._grammars.masks.advance(self._bound, token_id)
             if self._thought is Thought.OVER:
                 return
         seen, was_thinking = len(self._text), self._thought is Thought.OPEN
