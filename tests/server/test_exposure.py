@@ -9,7 +9,7 @@ import pytest
 
 from bitlane import BitlaneError
 from bitlane.cli.app import app
-from bitlane.cli.serve import KEY_VARIABLES
+from bitlane.server.keys import KEY_VARIABLES
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 KEY, SITE = "first-secret", "https://chat.example"
@@ -93,6 +93,7 @@ def test_metrics_count_tokens(server):
     ("arguments", "cause"),
     [
         (["--host", "0.0.0.0"], "--api-key, or --allow-no-key"),
+        (["--replicas", "2"], "give its address with --ray"),
         (["--api-key", ""], "API key is empty"),
         (["--port", "{port}"], "cannot listen"),
         (["--top-p", "7", "-m", "{model}", "-c", "64", "-np", "1"], "top_p is 7"),

@@ -1,7 +1,11 @@
 """bitlane serve"""
 
+import importlib
 import logging
-import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 from typer import Option
@@ -9,11 +13,8 @@ from typer import Option
 from bitlane.cli.model_options import Context, ModelOptions
 from bitlane.cli.options import with_option_groups
 from bitlane.cli.reply_options import ReplyOptions
-from bitlane.engine import ready_model
+from bitlane.engine import Model, ready_model
 from bitlane.errors import BitlaneError
-from bitlane.text.prompts import read_text
-
-KEY_VARIABLES = ("BITLANE_API_KEY", "LLAMA_API_KEY")  # a server that had a key must not lose it with its name
 
 
 @with_option_groups
@@ -26,7 +27,7 @@ def serve(
     context: Context = None,
     parallel: Annotated[int, Option("-np", "--parallel", min=-1, help="Most sequences in a step; -1 suits.")] = -1,
     api_key: Annotated[
-        list[str] | None, Option(metavar="KEY", help=f"Require this. Repeatable. By default, ${KEY_VARIABLES[0]}.")
+        list[str] | None, Option(metavar="KEY", help="Require this. Repeatable. By default, $BITLANE_API_KEY.")
     ] = None,
     api_key_file: Annotated[str | None, Option(metavar="FILE", help="Keys, one a line.")] = None,
     allow_no_key: Annotated[bool, Option("--allow-no-key", help="Listen off loopback without a key.")] = False,
@@ -37,6 +38,9 @@ def serve(
     max_queue: Annotated[int, Option(min=1, help="Most replies that run or wait.")] = 1024,
     timeout: Annotated[int, Option("-to", "--timeout", min=1, help="Seconds that a client may stall.")] = 60,
     shutdown_timeout: Annotated[int, Option(min=0, help="Seconds that replies may run after SIGTERM.")] = 20,
+    ray: Annotated[str | None, Option(metavar="ADDRESS", help="Run as replicas on this Ray cluster.")] = None,
+    replicas: Annotated[int | None, Option(min=1, help="How many, with --ray. By default, one.")] = None,
+    max_replicas: Annotated[int | None, Option(min=1, help="Up to how many, while requests wait.")] = None,
 ) -> None:
     """Serve a model over HTTP, in the protocols of OpenAI and Anthropic.
 
@@ -44,35 +48,51 @@ def serve(
     """
     from bitlane import server  # the other commands start sooner without its libraries
 
-    keys = _keys(api_key, api_key_file)
-    defaults, chat_defaults = replies.sampling(), replies.turn()
-    with server.bind(host, port) as listener:
-        is_local = server.is_loopback(listener.getsockname()[0])
-        if not (is_local or keys or allow_no_key):
-            raise BitlaneError(f"anyone who can reach {host} could use the model; give --api-key, or --allow-no-key")
-        with ready_model(options.open(context, None if parallel == -1 else parallel)) as model:
-            settings = server.ServerSettings(
-                alias=alias or model.info.name,
-                api_keys=keys,
-                allowed_hosts=[host, *allow_host] if allow_host else [host] if is_local else ["*"],
-                allowed_origins=[origin.lower().removesuffix("/") for origin in allow_origin or ()],
-                max_queue=max_queue,
-                client_timeout=timeout,
-                shutdown_timeout=shutdown_timeout,
-                defaults=defaults,
-                chat_defaults=chat_defaults,
-            )
-            logging.getLogger("bitlane.server").setLevel(logging.INFO)
+    keys = server.read_keys(api_key, api_key_file)
+    is_local, may_expose = server.is_loopback(host), bool(keys) or allow_no_key
+    if not (is_local or may_expose):
+        raise BitlaneError(f"anyone who can reach {host} could use the model; give --api-key, or --allow-no-key")
+    settings = server.ServerSettings(
+        alias=alias,
+        api_keys=keys,
+        allowed_hosts=[host, *allow_host] if allow_host else [host] if is_local else ["*"],
+        allowed_origins=allow_origin or (),
+        max_queue=max_queue,
+        client_timeout=timeout,
+        shutdown_timeout=shutdown_timeout,
+        defaults=replies.sampling(),
+        chat_defaults=replies.turn(),
+    )
+    sizes = context, None if parallel == -1 else parallel
+    logging.getLogger("bitlane.server").setLevel(logging.INFO)
+    if ray is None:
+        if replicas or max_replicas:
+            raise BitlaneError("replicas run on a Ray cluster; give its address with --ray")
+        with server.bind(host, port) as listener, _load(options, *sizes) as model:
             server.serve(model, settings, listener)
+        return
+    if not port:
+        raise BitlaneError("Ray cannot take a free port; give --port")
+    if options.model and Path(options.model).exists():  # replicas start in another folder
+        options = replace(options, model=str(Path(options.model).absolute()))
+    cluster, engine = _cluster(), options.settings(*sizes)
+    wanted = cluster.Replicas(
+        load=partial(_load, options, *sizes),
+        device=engine.device,
+        threads=engine.threads,
+        parallel=engine.parallel,
+        least=replicas or 1,
+        most=max_replicas or replicas or 1,
+    )
+    cluster.serve_on(ray, wanted, settings, host, port, may_expose=may_expose)
 
 
-def _keys(given: list[str] | None, file: str | None) -> list[str]:
-    """As in llama-server, commas part keys. An empty one, as from an unset variable, must not open the server."""
-    if given is None and file is None:
-        given = [os.environ[name] for name in KEY_VARIABLES if name in os.environ][:1]
-    keys = [key.strip() for text in given or () for key in text.split(",")]
-    if file is not None:
-        keys += [line.strip() for line in read_text(file).splitlines() if line.strip() and line[0] != "#"] or [""]
-    if not all(key and key.isascii() and key.isprintable() for key in keys):
-        raise BitlaneError("an API key is empty, or not printable ASCII; give another, or none")
-    return keys
+def _load(options: ModelOptions, context: int | None, parallel: int | None) -> Model:
+    return ready_model(options.open(context, parallel))
+
+
+def _cluster() -> ModuleType:
+    try:
+        return importlib.import_module("bitlane.server.cluster")
+    except ImportError as error:
+        raise BitlaneError(f"--ray needs Ray Serve, and {error.name} is missing; install the extra `ray`") from error

@@ -1,7 +1,9 @@
 """The routes, inside the guards."""
 
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
@@ -23,6 +25,7 @@ from bitlane.server.protocols.messages import CountRequest, MessagesRequest
 from bitlane.server.protocols.responses import ResponsesRequest
 from bitlane.server.protocols.tokens import DetokenizeRequest, TokenizeRequest
 from bitlane.server.service import Service
+from bitlane.server.settings import ServerSettings
 from bitlane.server.wire import Json, JsonResponse
 
 POSTS: dict[str, type[Generation | Query]] = {
@@ -39,14 +42,21 @@ POSTS: dict[str, type[Generation | Query]] = {
 
 
 def make_app(service: Service) -> ASGIApp:
-    settings = service.settings
+    return make_routes(service, partial(guarded, settings=service.settings))
+
+
+def make_routes(service: Service, guard: Callable[[ASGIApp], ASGIApp] = lambda app: app) -> ASGIApp:
     routes = [Route(path, Endpoint(service, kind), methods=["POST"]) for path, kind in POSTS.items()] + _pages(service)
-    app: ASGIApp = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, ApiError: _refusal})
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _refusal, ApiError: _refusal})
+    return Recorder(guard(app), service.metrics, {route.path for route in routes})
+
+
+def guarded(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
     app = KeyGuard(app, settings.api_keys)
-    if origins := settings.allowed_origins:  # outside the key, which a browser's preflight does not carry
+    origins = [origin.lower().removesuffix("/") for origin in settings.allowed_origins]
+    if origins:  # outside the key, which a browser's preflight does not carry
         app = CORSMiddleware(app, origins, ["GET", "POST"], ["*"], allow_private_network=True, expose_headers=["*"])
-    app = SiteGuard(app, settings.allowed_hosts, origins)
-    return Recorder(app, service.metrics, {route.path for route in routes})
+    return SiteGuard(app, settings.allowed_hosts, origins)
 
 
 def _pages(service: Service) -> list[Route]:
@@ -84,7 +94,7 @@ def _pages(service: Service) -> list[Route]:
 
 def _model_card(service: Service) -> Json:
     """With OpenAI's fields, and then Anthropic's."""
-    name, context, now = service.settings.alias, service.model.info.context, int(time.time())
+    name, context, now = service.alias, service.model.info.context, int(time.time())
     return {
         "id": name,
         "object": "model",

@@ -50,6 +50,11 @@ def unsupported(param: str, remedy: str = "leave it out") -> ApiError:
     return ApiError(f"{param} is not supported; {remedy}", param, code="unsupported_parameter")
 
 
+def queue_full(limit: int) -> ApiError:
+    message = f"the queue is full, at {limit} replies; try again, or raise --max-queue"
+    return ApiError(message, status=429, code="rate_limit_exceeded")
+
+
 def api_error(error: Exception, *, bad_input: bool) -> ApiError:
     """Clients retry a 5xx, so what the library refuses at the call, which is `bad_input`, is a 400."""
     match error:

@@ -70,7 +70,7 @@ class Exchange:
             replies: list[Reply] = []
             open_replies.callback(self._close, replies)
             await _off_the_loop(replies.extend, job.start(model, settings))
-            writer = fields.writer(Served(model, settings.alias, replies))
+            writer = fields.writer(Served(model, self._service.alias, replies))
             if fields.stream:
                 await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 self._stream = writer

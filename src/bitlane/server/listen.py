@@ -1,25 +1,21 @@
 """The socket, uvicorn, and the end of the process's service."""
 
-import gc
 import logging
 import signal
 import socket
-import sys
 
 import uvicorn
 
 from bitlane.engine import Model
 from bitlane.errors import BitlaneError
 from bitlane.server.app import make_app
-from bitlane.server.service import Service
+from bitlane.server.service import Service, favour_the_engine
 from bitlane.server.settings import ServerSettings
 
 log = logging.getLogger("bitlane.server")
 
 # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
 KEEP_ALIVE_SECONDS = 75
-# The longest that the engine's thread waits for Python while a request is prepared. The default is several tokens.
-SWITCH_SECONDS = 0.0002
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -53,8 +49,7 @@ def serve(model: Model, settings: ServerSettings, listener: socket.socket) -> No
     server = uvicorn.Server(config)
     # uvicorn has its own handler while it runs, and then raises the signal again. That must not kill a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-    gc.freeze()  # a sweep of the vocabulary and the programs would stall every reply
-    sys.setswitchinterval(SWITCH_SECONDS)
+    favour_the_engine()
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
     log.info("%r is listening on http://%s:%d", model, f"[{host}]" if ":" in host else host, port)

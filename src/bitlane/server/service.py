@@ -1,24 +1,28 @@
 """What all requests share: the model, the settings, the metrics and the queue."""
 
+import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from bitlane.engine import Model
 from bitlane.errors import BitlaneError
-from bitlane.server.errors import ApiError
+from bitlane.server.errors import queue_full
 from bitlane.server.metrics import Metrics
 from bitlane.server.settings import ServerSettings
 
 EVENT_SECONDS = 0.025  # of one stream, at least
 EVENTS_A_SECOND = 1000  # of all streams, at most
+# The longest that the engine's thread waits for Python while a request is prepared. The default is several tokens.
+SWITCH_SECONDS = 0.0002
 
 
 class Service:
     def __init__(self, model: Model, settings: ServerSettings) -> None:
         _rehearse(model, settings)
         self.model, self.settings, self.metrics = model, settings, Metrics()
-        self._queued = 0
+        self.alias, self._queued = settings.alias or model.info.name, 0
         self.metrics.queued.set_function(lambda: self._queued)
 
     @property
@@ -30,13 +34,18 @@ class Service:
     def places(self, count: int) -> Iterator[None]:
         """Holds places in the queue. The engine does the waiting; this only bounds it."""
         if self._queued + count > self.settings.max_queue:
-            message = f"the queue is full, at {self.settings.max_queue} replies; try again, or raise --max-queue"
-            raise ApiError(message, status=429, code="rate_limit_exceeded")
+            raise queue_full(self.settings.max_queue)
         self._queued += count
         try:
             yield
         finally:
             self._queued -= count
+
+
+def favour_the_engine() -> None:
+    """For a process that does nothing but serve, once all is loaded."""
+    gc.freeze()  # a sweep of the vocabulary and the programs would stall every reply
+    sys.setswitchinterval(SWITCH_SECONDS)
 
 
 def _rehearse(model: Model, settings: ServerSettings) -> None:

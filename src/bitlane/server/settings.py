@@ -12,13 +12,13 @@ MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    alias: str
-    api_keys: Sequence[str] = field(repr=False)
-    allowed_hosts: Sequence[str]
-    allowed_origins: Sequence[str]
-    max_queue: int  # replies, running or waiting
-    client_timeout: int  # for a body to arrive, or for a reader to take more
-    shutdown_timeout: int
+    alias: str | None = None  # by default, the file's name
+    api_keys: Sequence[str] = field(default=(), repr=False)
+    allowed_hosts: Sequence[str] = ()  # beside loopback
+    allowed_origins: Sequence[str] = ()
+    max_queue: int = 1024  # replies, running or waiting
+    client_timeout: int = 60  # for a body to arrive, or for a reader to take more
+    shutdown_timeout: int = 20
     # Options of `Model.generate`, and further ones of `Model.chat`, for requests that leave them out.
-    defaults: Mapping[str, Any]
-    chat_defaults: Mapping[str, Any]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    chat_defaults: Mapping[str, Any] = field(default_factory=dict)
