@@ -198,6 +198,10 @@ def test_what_is_not_ids(tokenizer, ids):
         tokenizer.decode(ids)
 
 
+def test_gemma_4_gets_its_bos_whatever_the_file_says():
+    assert sentencepiece(model="gemma4", merges=[], add_bos_token=False).encode("") == [1]
+
+
 def test_sentencepiece_has_default_ids():
     tokenizer = sentencepiece(bos_token_id=None, eos_token_id=None)
     assert (tokenizer.encode(""), tokenizer.end_ids) == ([1], {2})

@@ -31,6 +31,7 @@ class Tokenizer:
         self._vocabulary = read_vocabulary(tokens, markers.control)
         self.bos_id, self.eos_id, self.end_ids = tokens.declared("bos"), tokens.declared("eos"), markers.ends
         self._adds_bos = bool(tokens.key("add_bos_token", self._vocabulary.adds_bos))
+        self._adds_bos |= "gemma4" in (tokens.key("model"), tokens.key("pre"))  # whose early files say otherwise
         self._special, silent = markers.control | markers.user_defined, markers.control - markers.reply_tags
         self._whole_token = re.compile(f"({_any_of(map(self.spelling, self._special))})")
         self._control_start = _start_of_any([*map(self.spelling, markers.control)])

@@ -99,7 +99,7 @@ class SentencePiece(Vocabulary):
     def __init__(self, tokens: TokenList, control: Collection[int]) -> None:
         super().__init__(tokens, control)
         is_scored = tokens.key("model") == "llama"
-        self.adds_bos = is_scored or tokens.key("model") == "gemma4"
+        self.adds_bos = is_scored
         # The key of transformers' Metaspace, which adds no space to a text that has one.
         self._scheme = tokens.key("metaspace.prepend_scheme")
         if self._scheme not in (None, "always", "first", "never"):
