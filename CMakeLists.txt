@@ -46,4 +46,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # Only this file uses these, and it asks the processor before it runs.
   set_source_files_properties(${KERNELS}/cpu/mul_mat/amx.cpp PROPERTIES COMPILE_OPTIONS
                               "$<$<STREQUAL:$<TARGET_PROPERTY:NAME>,cpu_avx512>:-mamx-tile;-mamx-bf16;-mavx512bf16>")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  # GCC's early scheduling, which is off on x86, decodes far ahead and then spills.
+  add_cpu_kernels(neon -march=armv8.2-a+dotprod $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)
 endif()

@@ -45,6 +45,14 @@ class Device(ABC):
         """What `pack` will take, with this device's padding."""
         return weight.nbytes
 
+    def widened_bytes(self, weight: Packed) -> int:
+        """What `widen` will take, or 0 if these weights would be no faster for it."""
+        return 0
+
+    def widen(self, weight: Packed) -> Buffer:
+        """As `pack` of `weight.widened_from()`, into a layout that takes more memory and gives the same results."""
+        raise NotImplementedError
+
     def unpack(self, weight: Packed) -> Array:
         """The bytes that `pack` was given."""
         return self.download(Tensor.dense(weight.buffer, weight.blocks_shape, U8))

@@ -9,6 +9,7 @@ from bitlane.engine.prefix_cache import WAYPOINTS
 from bitlane.engine.scheduler import checkpoints_for
 from bitlane.engine.settings import Settings
 from bitlane.errors import OutOfMemory
+from bitlane.graph.select import WIDEN
 from bitlane.models.parameters import Need, Use
 from bitlane.ops.batch import PAGE
 from bitlane.quants import Packed
@@ -41,6 +42,7 @@ class Budget:
     parallel: int = 1
     pool_tokens: int = 0  # a context is the least
     slots: int = KEPT_SLOTS + 1
+    widens: bool = False  # the weights on the host that are faster for it
 
     @property
     def layers(self) -> int:
@@ -61,13 +63,18 @@ class Budget:
         held_back = need.use is Use.EXPERTS and need.layer < self.cpu_expert_layers
         return self.gpu if self.gpu and not held_back and need.layer >= self.layers - self.gpu_layers else self.host
 
+    def widened_bytes(self, need: Need) -> int:
+        """0 for what keeps the size that it has in the file."""
+        weight = need.operand
+        return self.device_of(need).widened_bytes(weight) if self.widens and isinstance(weight, Packed) else 0
+
     def bytes_on(self, device: Device) -> int:
         """An estimate, on the high side."""
         here = {need.identity: need for need in self.needs if self.device_of(need) is device}.values()
         if not here:
             return 0
         counts = {Use.CACHE: self.pages, Use.STATE: self.slots}
-        held = sum(_bytes_of(need, device) * counts.get(need.use, 1) for need in here)
+        held = sum((self.widened_bytes(need) or _bytes_of(need, device)) * counts.get(need.use, 1) for need in here)
         widest = max(need.operand.shape[-1] for need in here)
         floats = LIVE_ACTIVATIONS * min(self.micro_batch, self.context) * widest
         floats += self.logit_rows * self.vocabulary * (device is self.device_of(self.needs[-1]))
@@ -96,6 +103,9 @@ def fit(wanted: Budget, settings: Settings) -> Budget:
         gpu = budget.gpu
         while budget.bytes_on(gpu) > free[gpu]:
             budget = replace(budget, gpu_layers=budget.gpu_layers - 1)
+    host, widened = budget.host, replace(budget, widens=WIDEN not in settings.disabled)
+    if widened.bytes_on(host) <= (budget.bytes_on(host) + free[host]) / 2:  # it leaves half of the spare memory alone
+        budget = widened
     spare = {device: room - budget.bytes_on(device) for device, room in free.items()}
     for device, room in free.items():
         if spare[device] < 0:

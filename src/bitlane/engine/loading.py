@@ -1,24 +1,32 @@
 """Bringing a model's weights to their devices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
 
 from bitlane.backends import Device
+from bitlane.engine.budget import Budget
 from bitlane.files.gguf_file import StoredTensor
 from bitlane.models.parameters import Need
 from bitlane.progress import track
-from bitlane.quants import Packed, weight_type
-from bitlane.tensor import Buffer
+from bitlane.quants import Packed
+from bitlane.tensor import Array, Buffer, Shape
 
 GPU_READERS = 4  # a GPU takes bytes faster than one thread can page them in
 
 
-def load_weights(needs: Sequence[Need], device_of: Callable[[Need], Device]) -> None:
+def load_weights(needs: Sequence[Need], budget: Budget) -> None:
     """A tensor that is needed twice on one device, as a tied head is, is loaded once."""
+    device_of = budget.device_of
     users: dict[tuple[int, Device], list[Need]] = {}
     for need in needs:
         if need.source is not None:
             users.setdefault((need.identity, device_of(need)), []).append(need)
+        if isinstance(need.operand, Packed) and budget.widened_bytes(need):
+            need.operand.widened_from = partial(_blocks, need.source, need.operand.shape)
     pool = ThreadPoolExecutor(1 if all(device.shares_host_memory for _, device in users) else GPU_READERS)
     try:
         loaded = pool.map(lambda group: _loaded(group[0], device_of(group[0])), users.values())
@@ -29,16 +37,20 @@ def load_weights(needs: Sequence[Need], device_of: Callable[[Need], Device]) -> 
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def _blocks(source: Any, shape: Shape) -> Array:
+    blocks: Array = source() if callable(source) else source.blocks
+    return blocks.reshape(*shape[:-1], -1)
+
+
 def _loaded(need: Need, device: Device) -> Buffer:
-    assert need.source is not None
-    if callable(need.source):
-        operand = need.operand
-        return device.load_weight(
-            operand.format if isinstance(operand, Packed) else operand.dtype, need.source()
-        ).buffer
-    if not isinstance(need.source, StoredTensor):
-        return device.upload(need.source).buffer
-    blocks = need.source.blocks.reshape(*need.operand.shape[:-1], -1)
-    weight = device.load_weight(weight_type(need.source.type), blocks)
-    need.source.release()  # or the process would hold the file's pages beside the packed weights
-    return weight.buffer
+    source, operand = need.source, need.operand
+    if isinstance(source, np.ndarray):
+        return device.upload(source).buffer
+    if isinstance(operand, Packed) and operand.widened_from:
+        memory = device.widen(operand)
+    else:
+        kind = operand.format if isinstance(operand, Packed) else operand.dtype
+        memory = device.load_weight(kind, _blocks(source, operand.shape)).buffer
+    if isinstance(source, StoredTensor):
+        source.release()  # or the process would hold the file's pages beside the packed weights
+    return memory

@@ -61,7 +61,7 @@ class Runner:
         self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.parallel)
 
     def _allocate(self) -> None:
-        load_weights(self.needs, self.budget.device_of)
+        load_weights(self.needs, self.budget)
         self.programs = Programs(self.decoder, self.budget, self.settings, self.placer)
         pools = [need for need in self.needs if need.source is None]
         for need in pools:

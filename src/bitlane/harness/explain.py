@@ -12,6 +12,7 @@ from bitlane.graph import Plan
 from bitlane.harness.summary import counted, size
 from bitlane.models.parameters import Use
 from bitlane.ops import Family
+from bitlane.quants import Packed
 
 
 def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
@@ -53,15 +54,19 @@ def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
 def explain(runner: Runner) -> dict[str, Any]:
     """The prefill graph is that of a whole micro-batch. Each graph carries the memory that the model holds."""
     held: dict[str, Counter[str]] = {}
+    widened: Counter[str] = Counter()
     for need in {(need.operand.buffer.device, need.identity): need for need in runner.needs}.values():
         kind = {Use.CACHE: "cache", Use.STATE: "state"}.get(need.use, "weights")
         held.setdefault(need.operand.buffer.device, Counter())[kind] += need.operand.buffer.nbytes
+        if isinstance(weight := need.operand, Packed) and weight.widened_from:
+            widened[weight.format.name] += weight.buffer.nbytes - weight.nbytes
     programs = runner.programs
     return {
         body.family.name.lower(): {
             "tokens": body.rows,
             **explain_plans([programs[body].plan, programs[Kind(None, 1)].plan], runner.device),
             "memory_bytes": held,
+            "widened_extra_bytes": dict(widened),
         }
         for body in (programs.largest(Family.PREFILL), Kind(Family.DECODE, 1))
         if body.family
@@ -94,3 +99,6 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
         arena = max(graph["arena_bytes"].get(device, 0) for graph in report.values())
         sizes = {"weights": 0, "cache": 0, **held, "arena": arena}
         yield f"memory on {device}: {', '.join(f'{kind} {size(nbytes)}' for kind, nbytes in sizes.items())}"
+    if widened := report["decode"]["widened_extra_bytes"]:
+        extra = size(sum(widened.values()))
+        yield f"widened without loss, for speed: {', '.join(sorted(widened))}; --disable widen saves {extra}"

@@ -1,11 +1,12 @@
 """Quantized weights on a device."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from bitlane.quants.formats import BlockFormat, Family
-from bitlane.tensor import Buffer, Shape, Tensor
+from bitlane.tensor import Array, Buffer, Shape, Tensor
 
 
 @dataclass(slots=True, unsafe_hash=True)
@@ -15,6 +16,8 @@ class Packed:
     buffer: Buffer
     format: BlockFormat
     shape: Shape  # (rows, k) or (experts, rows, k), in weights
+    # Set if the device keeps them in a wider, faster layout, which cannot be unpacked. It reads their blocks again.
+    widened_from: Callable[[], Array] | None = field(default=None, compare=False)
     offset: ClassVar[int] = 0
 
     @property
@@ -32,7 +35,7 @@ class Packed:
         return math.prod(self.blocks_shape)
 
     def __repr__(self) -> str:
-        return f"{self.format}{list(self.shape)}"
+        return f"{'widened ' * bool(self.widened_from)}{self.format}{list(self.shape)}"
 
 
 def is_quantized(weight: Packed | Tensor) -> bool:

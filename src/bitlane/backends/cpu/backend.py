@@ -3,7 +3,7 @@
 from bitlane.backends.cpu import copies, layers, mul_mat
 from bitlane.backends.cpu.device import Cpu
 from bitlane.quants import BlockFormat, Packed
-from bitlane.tensor import Array
+from bitlane.tensor import Array, Buffer
 
 
 class CpuBackend(Cpu):
@@ -13,7 +13,13 @@ class CpuBackend(Cpu):
         return mul_mat.pack(self, format, blocks)
 
     def packed_bytes(self, weight: Packed) -> int:
-        return mul_mat.packing.packed_bytes(self, weight.format, weight.shape)
+        return mul_mat.packing.packed_bytes(self, weight)
+
+    def widened_bytes(self, weight: Packed) -> int:
+        return mul_mat.packing.widened_bytes(self, weight)
+
+    def widen(self, weight: Packed) -> Buffer:
+        return mul_mat.packing.widen(self, weight)
 
     def unpack(self, weight: Packed) -> Array:
         return mul_mat.unpack(self, weight)

@@ -1,14 +1,16 @@
-// Vectors of the instruction set being compiled: BL_AVX512, BL_AVX2 or BL_PORTABLE.
+// Vectors of the instruction set being compiled: BL_AVX512, BL_AVX2, BL_NEON or BL_PORTABLE.
 //
 // These are the compiler's own vector types, so arithmetic, comparisons and `mask ? a : b` work on every target,
-// and on x86 they pass to and from intrinsics with a cast.
+// and they pass to and from intrinsics with a cast.
 #pragma once
 
 #include <utility>
 
 #include "common/entry.h"
 
-#ifndef BL_PORTABLE
+#ifdef __aarch64__
+#include <arm_neon.h>
+#elif !defined(BL_PORTABLE)
 // GCC 12 warns of the vectors that its own intrinsics leave undefined on purpose.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Wuninitialized"
@@ -27,6 +29,8 @@ namespace bitlane {
 constexpr int VECTOR_BYTES = 64, VECTOR_REGISTERS = 32;
 #elif defined(BL_AVX2)
 constexpr int VECTOR_BYTES = 32, VECTOR_REGISTERS = 16;
+#elif defined(BL_NEON)
+constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 32;
 #else
 constexpr int VECTOR_BYTES = 16, VECTOR_REGISTERS = 16;
 #endif
@@ -80,6 +84,8 @@ BL_INLINE Floats load(const f16* from) {
   return _mm512_cvtph_ps(load_as<__m256i>(from));
 #elif defined(BL_AVX2)
   return _mm256_cvtph_ps(load_as<__m128i>(from));
+#elif defined(BL_NEON)
+  return vcvt_f32_f16(load_as<float16x4_t>(from));
 #else
   Floats values = {};
   for (int lane = 0; lane < LANES; ++lane) values[lane] = to_float(load_as<f16>(from + lane));
@@ -108,6 +114,8 @@ BL_INLINE void store(Half* to, Floats values) {
   if constexpr (is_same<Half, f16>) return store_as(to, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(BL_AVX2)
   if constexpr (is_same<Half, f16>) return store_as(to, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(BL_NEON)
+  if constexpr (is_same<Half, f16>) return store_as(to, vcvt_f16_f32(values));
 #endif
   for (int lane = 0; lane < LANES; ++lane) store_as(to + lane, from_float<Half>(values[lane]));
 }
@@ -157,6 +165,8 @@ BL_INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(BL_AVX2)
   return _mm256_fmadd_ps(a, b, c);
+#elif defined(BL_NEON)
+  return vfmaq_f32(c, a, b);
 #elif defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA)
   for (int lane = 0; lane < LANES; ++lane) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
   return c;

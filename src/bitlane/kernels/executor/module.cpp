@@ -6,6 +6,9 @@
 #include <nanobind/stl/vector.h>
 #include <pthread.h>
 #include <unistd.h>
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
 
 #include <algorithm>
 #include <utility>
@@ -95,6 +98,10 @@ std::vector<std::string> instruction_sets() {
                       HAS("avx512vbmi") && HAS("avx512vbmi2") && HAS("gfni");
   if (avx2 && avx512) names.push_back("avx512");
   if (avx2) names.push_back("avx2");
+#elif defined(__aarch64__) && defined(__APPLE__)
+  names.push_back("neon");
+#elif defined(__aarch64__) && defined(__linux__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.push_back("neon");
 #endif
   names.push_back("portable");
   return names;

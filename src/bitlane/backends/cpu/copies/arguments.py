@@ -8,7 +8,7 @@ from bitlane.backends.steps import Argument
 from bitlane.tensor.moves import Axis, Move
 
 MOST_AXES = 8
-VECTOR_BYTES = {"avx512": 64, "avx2": 32, "portable": 16}
+VECTOR_BYTES = {"avx512": 64, "avx2": 32, "neon": 16, "portable": 16}
 LEAST_BYTES_PER_THREAD, LEAST_BYTES_PER_EXTRA_TASK = 128 << 10, 512 << 10
 # A destination this large would not stay in the cache beside its source, so it is written past the cache.
 LEAST_STREAMED_BYTES = 8 << 20

@@ -15,8 +15,8 @@ from bitlane.backends.steps import Argument
 from bitlane.tensor import ceil_div
 from bitlane.tensor.moves import Move, Path, ShortRows, Stage
 
-LANE_BYTES = {"avx512": 64, "avx2": 16, "portable": 1}  # within which a permute moves bytes
-TAP_COST = {"avx512": 2, "avx2": 1, "portable": 1}  # in words of the general kernel; 64 bytes span two lines
+LANE_BYTES = {"avx512": 64, "avx2": 16, "neon": 16, "portable": 1}  # within which a permute moves bytes
+TAP_COST = {"avx512": 2, "avx2": 1, "neon": 1, "portable": 1}  # in words of the general kernel; 64 bytes span two lines
 LEAST_PERIODS, LEAST_ROWS = 32, 1000  # to repay the call that copies the edges
 CACHED_PATTERNS = 256
 

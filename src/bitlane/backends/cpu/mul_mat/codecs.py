@@ -9,7 +9,7 @@ from bitlane.backends.cpu.device import Cpu
 from bitlane.backends.cpu.mul_mat.tables import lookup_tables
 from bitlane.backends.steps import Argument
 from bitlane.ops import Operand
-from bitlane.quants import BlockFormat, Family, Packed
+from bitlane.quants import Family, Packed
 from bitlane.tensor import FLOATS, Shape, Tensor, round_up
 from bitlane.tensor.dtypes import NATIVE_NAMES
 
@@ -38,7 +38,9 @@ def _codec(isa: str, name: str) -> Codec:
 
 
 def codec_of(cpu: Cpu, weight: Operand) -> Codec:
-    return _codec(cpu.isa, weight.format.name if isinstance(weight, Packed) else NATIVE_NAMES[weight.dtype])
+    if isinstance(weight, Tensor):
+        return _codec(cpu.isa, NATIVE_NAMES[weight.dtype])
+    return _codec(cpu.isa, "widened_" * bool(weight.widened_from) + weight.format.name)
 
 
 @cache
@@ -47,9 +49,9 @@ def amx_codec(isa: str) -> Codec | None:
     return _codec(isa, "amx") if native.library(f"cpu_{isa}").bl_enable_amx() else None
 
 
-def packed_strides(cpu: Cpu, format: BlockFormat, shape: Shape) -> tuple[int, int]:
+def packed_strides(cpu: Cpu, weight: Packed) -> tuple[int, int]:
     """The bytes of a row, and of a matrix with its rows padded to whole tiles. Floats have no tiles."""
-    codec = _codec(cpu.isa, format.name)
+    codec, format, shape = codec_of(cpu, weight), weight.format, weight.shape
     row_bytes = shape[-1] // format.block_weights * int(codec.block_bytes)
     return row_bytes, round_up(shape[-2], 1 if format.family is Family.FLOAT else codec.lanes) * row_bytes
 
@@ -64,7 +66,7 @@ def weights(cpu: Cpu, weight: Operand) -> Argument:
         strides = weight.strides[-2], weight.strides[0]
     else:
         format = weight.format
-        strides = packed_strides(cpu, format, weight.shape)
+        strides = packed_strides(cpu, weight)
         if format.codebook is not None:
             tables = cpu.constant(("lookup tables", format), lambda: lookup_tables(format, cpu.isa))
     return codec_of(cpu, weight).address, weight, tables, *weight.shape[-2:], *strides

@@ -15,7 +15,7 @@ from bitlane.quants import is_quantized
 from bitlane.tensor import FLOATS, I32, U8, Tensor, ceil_div, round_up
 
 # Up to this many tokens, streaming the weights is faster than the GEMM.
-MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = {"avx512": 20, "avx2": 10, "portable": 12}, 16
+MOST_STREAMED_PACKED, MOST_STREAMED_FLOAT = {"avx512": 20, "avx2": 12, "neon": 12, "portable": 12}, 16
 # The most tokens for which the weights are streamed once.
 STREAM_WIDTH = 64
 # From this many on, the matrix unit makes up for decoding the weights further.

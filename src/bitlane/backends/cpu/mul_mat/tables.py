@@ -20,7 +20,7 @@ def lookup_tables(format: BlockFormat, isa: str) -> Array:
     entry = np.dtype(f"u{codebook.shape[1] // 2}")
     if isa == "portable":
         entries = np.stack([_joined(codebook[:, odd::2] & 0xFF, 8) for odd in (0, 1)]).astype(entry)
-    elif isa == "avx2" or len(codebook) > MOST_PERMUTED:
+    elif isa != "avx512" or len(codebook) > MOST_PERMUTED:
         entries = _joined(numbers, 4).astype(entry)
     elif codebook.shape[1] == 4:
         entries = _joined(numbers[:, [[0, 1], [2, 3]]], 4).T.astype(np.uint8)

@@ -22,7 +22,7 @@ BL_INLINE void stream_line(u8* to, const u8* from) {
 
 // Streaming stores are not ordered with the store that says a task is done.
 BL_INLINE void finish_streaming() {
-#ifndef BL_PORTABLE
+#if defined(BL_AVX512) || defined(BL_AVX2)
   _mm_sfence();
 #endif
 }

@@ -17,14 +17,16 @@ struct Tap {
                            // taps
 };
 
-// A byte can move within a lane: the whole vector with AVX-512, 16 bytes with AVX2, and not at all on the portable
-// target. The plan chooses its windows to suit.
+// A byte can move within a lane: the whole vector with AVX-512, 16 bytes with AVX2 and NEON, and not at all on the
+// portable target. The plan chooses its windows to suit.
 BL_INLINE Window place(Window vector, Window window, Window picks) {
 #if defined(BL_AVX512)
   const __mmask64 picked = _mm512_cmpge_epi8_mask(__m512i(picks), __m512i{});
   return Window(_mm512_mask_permutexvar_epi8(__m512i(vector), picked, __m512i(picks), __m512i(window)));
 #elif defined(BL_AVX2)
   return vector | Window(_mm256_shuffle_epi8(__m256i(window), __m256i(picks)));
+#elif defined(BL_NEON)
+  return Window(vqtbx1q_u8(uint8x16_t(vector), uint8x16_t(window), uint8x16_t(picks)));
 #else
   return vector | (window & (picks >= 0));
 #endif

@@ -3,12 +3,13 @@
 #include "cpu/mul_mat/decoder.h"
 #include "cpu/mul_mat/int8_gemm.h"
 #include "cpu/mul_mat/quantize.h"
+#include "cpu/mul_mat/widened.h"
 
 namespace bitlane {
 namespace {
 
 // A Dot is one long chain, so a batch has several under way: as many tiles and tokens as the registers hold.
-constexpr int BATCH_TILES = VECTOR_REGISTERS / 16, BATCH_TOKENS = VECTOR_REGISTERS / 8;
+constexpr int BATCH_TILES = VECTOR_REGISTERS / 16, BATCH_TOKENS = VECTOR_REGISTERS * VECTOR_BYTES > 256 ? 4 : 2;
 
 // A run is decoded into registers, and stays there for all the tokens.
 template <class F>
@@ -18,8 +19,8 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   const auto* all = reinterpret_cast<const typename S::Record*>(records);
   for (i64 i = 0; i < STREAMS * tokens; ++i) sums[i] = Floats{};
   if (tokens == 1) {
-    // Two tiles share the token's broadcasts, unless a codebook needs the registers.
-    constexpr int JOINT = Layout<F>::OCTETS ? BATCH_TILES : 2;
+    // Several tiles share the token's loads, unless a codebook needs the registers.
+    constexpr int JOINT = Layout<F>::OCTETS ? BATCH_TILES : lesser(BLOCK_STREAMS, VECTOR_REGISTERS / 8);
     return for_each_run<F, JOINT, AHEAD>(
         tiles, 0, tiles.k, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
           S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
@@ -30,6 +31,10 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
     Floats* sum = sums + tile;
     for (; end - x >= BATCH_TOKENS; x += BATCH_TOKENS, sum += BATCH_TOKENS * STREAMS)
       S::template multiply<true, BATCH_TOKENS, BATCH_TILES>(sum, STREAMS, runs, x);
+    if (BATCH_TILES == 1 && BATCH_TOKENS > 2 && end - x >= 2) {
+      S::template multiply<true, 2, BATCH_TILES>(sum, STREAMS, runs, x);
+      x += 2, sum += 2 * STREAMS;
+    }
     BL_ROLLED_FOR (; x < end; ++x, sum += STREAMS) S::template multiply<true, 1, BATCH_TILES>(sum, STREAMS, runs, x);
   });
 }
@@ -60,11 +65,14 @@ void run_columns(Floats* __restrict columns, const void* panel, i64 index) {
   }
 }
 
-template <class F>
+// Weights of the format STORED, laid out as F.
+template <class STORED, class F = STORED>
 constexpr Codec block_codec() {
   using S = SchemeOf<F>;
   constexpr int ZERO = Levels<F>::ZERO;
-  constexpr Order ORDER = Layout<F>::PAIRED ? Order::paired : Layout<F>::OCTETS ? Order::interleaved : Order::natural;
+  constexpr Order ORDER = Layout<STORED>::PAIRED   ? Order::paired
+                          : Layout<STORED>::OCTETS ? Order::interleaved
+                                                   : Order::natural;
   constexpr bool SHARED = F::WEIGHTS == SUPER_BLOCK;
   return {
       .lanes = LANES,
@@ -80,8 +88,15 @@ constexpr Codec block_codec() {
       .expand = expand<F>,
       .fetch = fetch<F>,
       .run_columns = run_columns<S, ZERO, ORDER>,
-      .bit_moves = bit_moves<F>,
+      .bit_moves = bit_moves<STORED>,
   };
+}
+
+template <class F>
+constexpr Codec widened_codec() {
+  Codec codec = block_codec<F, Widened<F> >();
+  codec.widen = widen<F>;
+  return codec;
 }
 
 }  // namespace
@@ -89,3 +104,9 @@ constexpr Codec block_codec() {
 
 #define BL_BLOCK_CODEC(F) BL_CODEC(F, bitlane::block_codec<bitlane::F>())
 BL_EACH_FORMAT(BL_BLOCK_CODEC)
+
+// AVX-512 looks codes up by permuting, and the portable target has no shuffle to gain from.
+#if defined(BL_AVX2) || defined(BL_NEON)
+#define BL_WIDENED_CODEC(F) BL_CODEC(widened_##F, bitlane::widened_codec<bitlane::F>())
+BL_EACH_CODEBOOK_FORMAT(BL_WIDENED_CODEC)
+#endif

@@ -9,15 +9,10 @@
 #include "common/swar.h"
 #include "cpu/mul_mat/layout.h"
 
-#ifdef __aarch64__
-#include <arm_neon.h>
-#endif
-
 namespace bitlane {
 
 constexpr int LEVELS_BYTES = 64;  // the 16 levels, four times over; the codebook follows
 constexpr int RUN_OCTETS = 4;
-constexpr u32 EACH_NIBBLE = 0x11111111;
 
 // A codebook of whole octets has at most four magnitudes.
 template <class F>
@@ -38,7 +33,7 @@ BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
 #elif defined(__aarch64__)
 template <int BITS>
 BL_INLINE Words levels_of(Words nibbles, const u8* levels) {
-  return Words(vqtbl1q_u8(vld1q_u8(levels), uint8x16_t(nibbles & LOW_NIBBLES)));
+  return Words(vqtbl1q_u8(vld1q_u8(levels), uint8x16_t(nibbles) & 15));
 }
 #else
 template <int BITS>
@@ -50,6 +45,17 @@ template <int BITS>
   return Words{four(nibbles[0]), four(nibbles[1]), four(nibbles[2]), four(nibbles[3])};
 }
 #endif
+
+// Those of a word's low nibbles, and of its high ones.
+template <int BITS>
+BL_INLINE void both_levels(Words* quads, Words nibbles, const u8* levels) {
+  quads[0] = levels_of<BITS>(nibbles, levels);
+#if defined(BL_NEON)
+  quads[1] = Words(vqtbl1q_u8(vld1q_u8(levels), uint8x16_t(nibbles) >> 4));
+#else
+  quads[1] = levels_of<BITS>(nibbles >> 4, levels);
+#endif
+}
 
 #if defined(BL_AVX512)
 
@@ -148,7 +154,7 @@ class LoadedCodebook {
   }
 
   static BL_INLINE Words joined(const Part* parts) {
-#if defined(BL_PORTABLE)
+#if defined(BL_PORTABLE) || defined(BL_NEON)
     return Words(*parts);
 #else
     const auto two = [&](int first) BL_INLINE_LAMBDA {

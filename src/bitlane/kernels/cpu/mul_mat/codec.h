@@ -68,6 +68,8 @@ struct Codec {
   // Block formats only: the exact weights of a panel's [run][tile] number `index`, and where the bits of a block go.
   void (*run_columns)(Floats* columns, const void* panel, i64 index);
   const BitMoves& (*bit_moves)();
+  // A widened format only: makes a tile's block out of the one that `bit_moves` gives.
+  void (*widen)(u8* to, const u8* from, const u8* tables);
 };
 
 #define BL_CODEC(name, ...) BL_EXPORT constinit const bitlane::Codec bl_codec_##name = __VA_ARGS__;

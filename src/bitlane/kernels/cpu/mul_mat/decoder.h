@@ -38,8 +38,8 @@ struct Quads<F, Family::table> {
   BL_INLINE void open(PackedBlock<F>) {}
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
-    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad)
-      quads[quad] = levels_of<4>(block.word(quad / 2, run * 4) >> quad % 2 * 4, tables);
+    BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet)
+      both_levels<F::CODE_BITS>(quads + 2 * octet, block.cells(run, octet), tables);
   }
 };
 
@@ -105,14 +105,18 @@ struct Quads {
     }
   }
 #else
+  // A nibble for each weight, which numbers its level.
+  BL_INLINE void numbers(Words (&octets)[RUN_OCTETS], PackedBlock<F> block, const u8* tables, i64 run) const {
+    codebook.octets(octets, block, tables + LEVELS_BYTES, run);
+    BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet)
+      octets[octet] = codebook.with_signs(octets[octet], signs(block, run, octet));
+  }
+
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
     Words octets[RUN_OCTETS];
-    codebook.octets(octets, block, tables + LEVELS_BYTES, run);
-    BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet) {
-      const Words nibbles = codebook.with_signs(octets[octet], signs(block, run, octet));
-      quads[2 * octet] = levels_of<SIGN_BIT<F> + 1>(nibbles, tables);
-      quads[2 * octet + 1] = levels_of<SIGN_BIT<F> + 1>(nibbles >> 4, tables);
-    }
+    numbers(octets, block, tables, run);
+    BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet)
+      both_levels<SIGN_BIT<F> + 1>(quads + 2 * octet, octets[octet], tables);
   }
 #endif
 };
@@ -173,7 +177,7 @@ class Decoder {
     quads_.open(block);
     const Factors factors = factors_of(block);
     BL_UNROLLED_FOR (int group = 0; group < KEPT_GROUPS; ++group) {
-      scales_[group] = factors.d * sub_scale(block, group);
+      scales_[group] = scale_of(block, factors.d, group);
       if constexpr (S::MINS) biases_[group] = factors.offset * sub_min(block, group);
     }
   }
@@ -220,6 +224,13 @@ class Decoder {
     return to_floats(F::template scale_value<Ints>(block.field(place, F::SCALE_BITS)));
   }
 
+  static BL_INLINE Floats scale_of(PackedBlock<F> block, Floats d, u32 group) {
+    // d * (2 * raw + 1) is exact in either form. They differ only for an infinite d, which `dequantize` must keep.
+    if constexpr (requires { F::IS_WIDENED; })
+      return multiply_add(to_floats(block.field(L::scale_place(group), F::SCALE_BITS)), d + d, d);
+    return d * sub_scale(block, group);
+  }
+
   static BL_INLINE Floats sub_min(PackedBlock<F> block, u32 group) {
     return F::MIN_BITS > 0 ? to_floats(block.field(L::min_place(group), F::MIN_BITS)) : splat(1);
   }
@@ -236,6 +247,8 @@ constexpr int BLOCK_STREAMS = lesser(STREAMS, 32 / LANES);
 template <class F, int JOINT, int AHEAD, class Visit>
 BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, Visit visit) {
   constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
+  // With narrow vectors a run is about one line, and half of its prefetches would repeat the last run's.
+  constexpr bool BY_RUN = RUNS == 1 || VECTOR_BYTES > 16;
   const int tile_count = ceil_div(tiles.count, JOINT) * JOINT;
   // So that the tables may be loaded before the loops, and a loop of one turn is none.
   if (tile_count < 1 || tile_count > BLOCK_STREAMS) __builtin_unreachable();
@@ -243,13 +256,16 @@ BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, Visit visi
   const u8* tables = tiles.tables;
   Decoder<F> decoders[BLOCK_STREAMS];
   for (i64 index = 0, at = first / F::WEIGHTS * BLOCK_BYTES; index < count / RUN; at += BLOCK_BYTES) {
-    BL_ROLLED_FOR (int tile = 0; tile < tile_count; ++tile) decoders[tile].open({tiles.bytes[tile] + at});
+    BL_ROLLED_FOR (int tile = 0; tile < tile_count; ++tile) {
+      if constexpr (AHEAD && !BY_RUN) prefetch<L2, BLOCK_BYTES>(tiles.bytes[tile] + at + AHEAD);
+      decoders[tile].open({tiles.bytes[tile] + at});
+    }
     BL_ROLLED_FOR (i64 run = 0; run < RUNS; ++run, ++index) {
       BL_ROLLED_FOR (int tile = 0; tile < tile_count; tile += JOINT) {
         typename SchemeOf<F>::Run runs[JOINT];
         BL_UNROLLED_FOR (int i = 0; i < JOINT; ++i) {
           const u8* block = tiles.bytes[tile + i] + at;
-          if constexpr (AHEAD) prefetch<L2, RUN_BYTES>(block + run * RUN_BYTES + AHEAD);
+          if constexpr (AHEAD && BY_RUN) prefetch<L2, RUN_BYTES>(block + run * RUN_BYTES + AHEAD);
           runs[i] = decoders[tile + i].run({block}, tables, run);
         }
         visit(tile, index, runs);

@@ -1,7 +1,7 @@
 // Dot products of bytes: unsigned weights times signed activations, four to a lane. Those four are a quad.
 //
-// With VNNI that is one instruction. Elsewhere, pairs of products are summed in 16 bits for as long as they are sure
-// to fit, and only then widened.
+// With VNNI or NEON that is one instruction. Elsewhere, pairs of products are summed in 16 bits for as long as they
+// are sure to fit, and only then widened.
 #pragma once
 
 #include <bit>
@@ -15,7 +15,7 @@ using Shorts = Vector<u16>;
 
 constexpr int QUAD = 4, RUN_QUADS = RUN / QUAD;
 constexpr int ACTIVATION_PEAK = 127;
-constexpr u32 EACH_BYTE = 0x01010101, LOW_NIBBLES = 0x0F0F0F0F, EVEN_BYTES = 0x00FF00FF;
+constexpr u32 EACH_BYTE = 0x01010101, EACH_NIBBLE = 0x11111111, LOW_NIBBLES = 0x0F0F0F0F, EVEN_BYTES = 0x00FF00FF;
 
 BL_INLINE Words broadcast(u32 word) { return word + Words{}; }
 BL_INLINE Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
@@ -37,7 +37,7 @@ constexpr int pairs_in_16_bits(int peak) { return std::bit_floor(u32(0x7FFF / (2
 // With WIDE, `add` takes a quad in two parts: its even bytes and then its odd ones, each widened to 16 bits.
 template <bool WIDE>
 struct Dot {
-#if defined(BL_AVX512)
+#if defined(BL_AVX512) || defined(BL_NEON)
   static constexpr bool IN_PAIRS = false;
 #elif defined(BL_AVX2)
   static constexpr bool IN_PAIRS = !WIDE;
@@ -54,7 +54,18 @@ struct Dot {
     return IN_PAIRS ? u16(first) | u32(second) << 16 : first + second;
   }
 
-  BL_INLINE void add(Words weights, Words x) {
+#if defined(BL_NEON)
+  // The instruction takes its quad from any lane, so one load serves four.
+  BL_INLINE void add(Words weights, const u32* quads, int quad) {
+    const int8x16_t w = int8x16_t(weights), x = load_as<int8x16_t>(quads + quad / LANES * LANES);
+    if (quad % LANES == 0) sum = Words(vdotq_laneq_s32(int32x4_t(sum), w, x, 0));
+    if (quad % LANES == 1) sum = Words(vdotq_laneq_s32(int32x4_t(sum), w, x, 1));
+    if (quad % LANES == 2) sum = Words(vdotq_laneq_s32(int32x4_t(sum), w, x, 2));
+    if (quad % LANES == 3) sum = Words(vdotq_laneq_s32(int32x4_t(sum), w, x, 3));
+  }
+#else
+  BL_INLINE void add(Words weights, const u32* quads, int quad) {
+    const Words x = broadcast(quads[quad]);
 #if defined(BL_AVX512)
     sum = Words(_mm512_dpbusd_epi32(__m512i(sum), __m512i(weights), __m512i(x)));
 #elif defined(BL_AVX2)
@@ -65,6 +76,7 @@ struct Dot {
     sum = Words(Shorts(sum) + Shorts(weights) * Shorts(x));
 #endif
   }
+#endif
 
   BL_INLINE Ints total() const {
     if constexpr (!IN_PAIRS) return Ints(sum);
@@ -78,12 +90,21 @@ struct Dot {
 
 // Whether weights up to `greatest` are widened.
 constexpr bool is_wide([[maybe_unused]] int greatest) {
-#if defined(BL_AVX512)
+#if defined(BL_AVX512) || defined(BL_NEON)
   return false;
 #elif defined(BL_AVX2)
   return pairs_in_16_bits(greatest) == 0;  // vpmaddubsw would saturate
 #else
   return true;
+#endif
+}
+
+// NEON's weights are signed, so those that go up to `greatest` may have to be lowered by this much.
+constexpr int lowering([[maybe_unused]] int greatest) {
+#if defined(BL_NEON)
+  return greatest < 128 ? 0 : 128;
+#else
+  return 0;
 #endif
 }
 

@@ -3,7 +3,9 @@
 // The blocks of a tile's rows are interleaved word by word, so each vector holds the same word of every row:
 //
 //     code planes   each code is cut into pieces of 8, 4, 2 and 1 bits. A plane holds the pieces of one width, so
-//                   that one shift and one mask give those of four neighbouring codes, a byte each
+//                   that one shift and one mask give those of four neighbouring codes, a byte each.
+//                   Codes of 6 or 3 bits stay whole, a byte or a nibble each. Of every four such words only three
+//                   are stored, with the fourth in their spare bits
 //     signs         for grid formats, a word for each run: sign n of the run's octet o is bit 4n + o,
 //                   or if octets are decoded in pairs, the octets' signs lie end to end
 //     small fields  the other signs, the scales and the mins, end to end
@@ -36,6 +38,9 @@ struct Layout {
   static constexpr int BYTES = 4 * WORDS + (F::D_BITS + F::OFFSET_BITS) / 8;
   static_assert(BYTES <= F::BYTES * 1.05);
 
+  // The bits that a whole code sits in, or 0 where codes are cut into planes.
+  static constexpr int CELL = F::CODE_BITS == 6 ? 8 : F::CODE_BITS == 3 ? 4 : 0, SPARE = CELL / 4;
+
   // The bits of a code that wider planes hold, and so the plane's first word.
   static constexpr int bits_before(int width) { return F::CODE_BITS & -2 * width; }
   static constexpr int plane(int width) { return CODES * bits_before(width) / 32; }
@@ -44,6 +49,11 @@ struct Layout {
   static constexpr int width_of_piece(int bit) { return std::bit_floor(u32(F::CODE_BITS ^ bit)); }
 
   static BL_INLINE constexpr int code_place(u32 code, int bit) {
+    if constexpr (CELL > 0) {
+      const int word = code / 4 * CELL / 8, cell = 8 * (code % 4) + code / 4 * CELL % 8;
+      if (word % 4 < 3) return 32 * (word - word / 4) + cell + bit;
+      return 32 * (word / 4 * 3 + bit / SPARE) + cell + F::CODE_BITS + bit % SPARE;
+    }
     const int width = width_of_piece(bit);
     // Codebook entries are looked up in pairs, from the even bytes and from the odd ones.
     const int byte = OCTETS ? code % 2 * 2 + code / 2 % 2 : code % 4, in_byte = code / 4 * width;
@@ -71,7 +81,11 @@ struct PackedBlock {
 
   // Word index + later. With the constant term apart, it compiles to a displacement.
   BL_INLINE Words word(i64 index, i64 later = 0) const {
-    return load_as<Words>(bytes + later * VECTOR_BYTES + index * VECTOR_BYTES);
+    const u8* first = bytes + later * VECTOR_BYTES;
+#if defined(BL_NEON)
+    if (!__builtin_constant_p(later)) asm("" : "+r"(first));  // or GCC adds `later` last, for every word anew
+#endif
+    return load_as<Words>(first + index * VECTOR_BYTES);
   }
   BL_INLINE const u8* d() const { return bytes + L::WORDS * VECTOR_BYTES; }
   BL_INLINE const u8* offset() const { return d() + F::D_BITS / 8 * LANES; }
@@ -82,9 +96,25 @@ struct PackedBlock {
     return Ints(value) & ((1 << width) - 1);
   }
 
+  // A run's word `index` of whole codes, a byte or a nibble each.
+  BL_INLINE Words cells(i64 run, int index) const {
+    if constexpr (L::CELL == 0) {
+      return word(index, run * F::CODE_BITS);
+    } else {
+      constexpr u32 OWN = (L::CELL == 8 ? EACH_BYTE : EACH_NIBBLE) * ((1 << F::CODE_BITS) - 1);
+      const auto stored = [&](int i) BL_INLINE_LAMBDA { return word(index / 4 * 3 + i, run * F::CODE_BITS); };
+      if (index % 4 < 3) return stored(index % 4) & OWN;
+      Words value = {};
+      BL_UNROLLED_FOR (int i = 0; i < 3; ++i) value = (value | (stored(i) & ~OWN)) >> L::SPARE;
+      return value;
+    }
+  }
+
   // Bits FIRST and up of a run's codes 4 * quad to 4 * quad + 3, a byte each. Bit -1 is a zero.
   template <int FIRST = 0>
   BL_INLINE Words codes(i64 run, int quad) const {
+    if constexpr (L::CELL == 8) return cells(run, quad);
+    if constexpr (L::CELL == 4) return cells(run, quad / 2) >> quad % 2 * 4 & LOW_NIBBLES;
     Words value = {};
     BL_UNROLLED_FOR (int width = 8; width; width /= 2) {
       const int to = L::bits_before(width) - FIRST, run_bits = RUN_QUADS / F::SPAN * width;
@@ -96,7 +126,12 @@ struct PackedBlock {
         value |= pieces >> (run * run_bits % 8 + quad * width) << to & mask;
       } else {
         const int from = quad * width % 8;
+#if defined(BL_NEON)  // which shifts bytes, so that a byte's top piece needs no mask
+        const Bytes moved = from > to ? Bytes(pieces) >> (from - to) : Bytes(pieces) << (to - from);
+        value |= Words(to == 0 && from + width == 8 ? moved : moved & u8(mask));
+#else
         value |= (from > to ? pieces >> (from - to) : pieces << (to - from)) & mask;
+#endif
       }
     }
     return value;

@@ -76,18 +76,23 @@ struct Blocks {
   }
 };
 
+// Widened weights are never unpacked.
 template <bool UNPACK>
 void convert(Task task, Weights weights, u8* file, i64 experts) {
   const BitMoves& moves = weights.codec->bit_moves();
   const i64 blocks = weights.k / moves.weights, row_bytes = blocks * moves.source_bytes, tiles = weights.tiles();
+  const auto widen = weights.codec->widen;
+  const i64 block_bytes = weights.codec->block_bytes * LANES;
+  const i64 narrow_bytes = (4 * moves.words + moves.d_bytes + moves.offset_bytes) * LANES;
   for (i64 index = task.begin(experts * tiles); index < task.end(experts * tiles); ++index) {
     const Tiles tile = weights.tile(index % tiles, index / tiles);
     u8* rows = file + (index / tiles * weights.rows + index % tiles * LANES) * row_bytes;
     for (i64 block = 0; block < blocks; block += BLOCKS) {
-      u8* packed = const_cast<u8*>(*tile.bytes) + block * weights.codec->block_bytes * LANES;
-      Blocks{moves,     rows + block * moves.source_bytes, packed, lesser<i64>(BLOCKS, blocks - block), row_bytes,
-             *tile.rows}
-          .convert<UNPACK>();
+      u8* packed = const_cast<u8*>(*tile.bytes) + block * block_bytes;
+      u8* narrow = widen ? static_cast<u8*>(task.scratch) : packed;
+      const i64 count = lesser<i64>(BLOCKS, blocks - block);
+      Blocks{moves, rows + block * moves.source_bytes, narrow, count, row_bytes, *tile.rows}.convert<UNPACK>();
+      for (i64 i = 0; widen && i < count; ++i) widen(packed + i * block_bytes, narrow + i * narrow_bytes, tile.tables);
     }
   }
 }

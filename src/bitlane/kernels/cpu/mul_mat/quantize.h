@@ -40,12 +40,12 @@ BL_INLINE void quantize_run(typename S::Record& record, const float* x, float pe
   if constexpr (S::WIDE) store_as(record.quads[1], odd);
   record.scale = peak * (1.0f / ACTIVATION_PEAK);
 
-  constexpr int SUMMED_QUADS = RUN_QUADS / S::SUMS;
+  constexpr int SUMMED_QUADS = RUN_QUADS / S::SUMS, DOT_ZERO = ZERO - S::LOWERING;
   const RunPairs halves = sums_of_halves<SUMMED_QUADS>(even + odd);
   BL_UNROLLED_FOR (int sum = 0; sum < S::SUMS; ++sum) {
     const int first = halves[2 * sum * SUMMED_QUADS], second = halves[2 * sum * SUMMED_QUADS + 1];
     record.sums[sum] =
-        S::MINS ? bit_cast<u32>(float(first + second)) : Dot<S::WIDE>::worth(-ZERO * first, -ZERO * second);
+        S::MINS ? bit_cast<u32>(float(first + second)) : Dot<S::WIDE>::worth(-DOT_ZERO * first, -DOT_ZERO * second);
   }
 }
 

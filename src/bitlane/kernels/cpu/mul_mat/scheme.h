@@ -13,11 +13,11 @@ namespace bitlane {
 // GEMM's inner loop. With twice as many, an outlier would cost its neighbours too much precision.
 constexpr int SHARED_RUNS = 4;
 
-// GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's.
-template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_>
+// GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's; it takes its weights less LOWERING.
+template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_, int LOWERING_>
 struct Scheme {
   static constexpr bool MINS = MINS_, WIDE = WIDE_;
-  static constexpr int DEPTH = DEPTH_, GROUPS = RUN / GROUP, GROUP_QUADS = GROUP / QUAD;
+  static constexpr int DEPTH = DEPTH_, LOWERING = LOWERING_, GROUPS = RUN / GROUP, GROUP_QUADS = GROUP / QUAD;
   static constexpr int SUMS = MINS ? GROUPS : RUN_QUADS / DEPTH, PARTS = WIDE ? 2 : 1;
 
   struct Record {
@@ -32,11 +32,13 @@ struct Scheme {
     Floats bias[MINS ? GROUPS : 0];
 
     BL_INLINE void set(int quad, Words weights) {
-      quads[quad][0] = WIDE ? weights & EVEN_BYTES : weights;
+      quads[quad][0] = WIDE ? weights & EVEN_BYTES : weights ^ LOWERING * EACH_BYTE;
       if constexpr (WIDE) quads[quad][1] = Words(Shorts(weights) >> 8);
     }
 
-    BL_INLINE Words get(int quad) const { return WIDE ? quads[quad][0] | quads[quad][PARTS - 1] << 8 : quads[quad][0]; }
+    BL_INLINE Words get(int quad) const {
+      return WIDE ? quads[quad][0] | quads[quad][PARTS - 1] << 8 : quads[quad][0] ^ LOWERING * EACH_BYTE;
+    }
   };
 
   // sums[token * stride + tile] += runs[tile] times x[token]. Unless SCALED, the activations' scale is left to the
@@ -71,7 +73,7 @@ struct Scheme {
         BL_UNROLLED_FOR (int tile = 0; tile < TILES; ++tile) {
           Dot<WIDE>& dot = dots[token][tile];
           if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
-          dot.add(runs[tile].quads[quad][part], broadcast(x[token].quads[part][quad]));
+          dot.add(runs[tile].quads[quad][part], x[token].quads[part], quad);
           if (step == DEPTH * PARTS - 1) totals[token][tile] += dot.total();
         }
       }
@@ -81,7 +83,8 @@ struct Scheme {
 
 // The scheme for groups of GROUP levels from -ZERO to TOP.
 template <int GROUP, int ZERO, int TOP, bool WIDE = is_wide(ZERO + TOP)>
-using SchemeFor = Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE>;
+using SchemeFor =
+    Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE, lowering(ZERO + TOP)>;
 
 // The order in which a run's weights come out of their decoder, and so that of its activations.
 enum class Order {
