@@ -76,7 +76,7 @@ def public(model: Model, test: Test, repetitions: int) -> Result:
         if test.n_gen:
             whole, tokens = timed_call(model, test.n_parallel, length, 1 + test.n_gen)
         rates.append(test.n_parallel * test.n_gen / (whole - first) if test.n_gen else length / first)
-    return Result(rates, tokens, model._runner.logits_of_choice(test.n_parallel - 1))
+    return Result(rates, tokens, model._runner.logits_of_choice(test.n_parallel - 1), 0)
 
 
 def bitlane(args: argparse.Namespace, model: Model) -> dict[tuple[Test, str], Result]:
@@ -97,6 +97,7 @@ def compare(args: argparse.Namespace, path: Path) -> float:
         context=max(test.context for test in tests_of(args)) + 2,
         parallel=max(args.sequences, default=None),
         strict=True,
+        draft=None,
     )
     with ready_model(open_runner(path, settings)) as model:
         before, first, second = list(llama_cpp(args, model)), bitlane(args, model), bitlane(args, model)

@@ -22,6 +22,8 @@ GPU_PARALLEL, CPU_PARALLEL = 64, 16  # by default, if their states fit
 POOL_SHARE, ASKED_POOL_SHARE, STATES_OF_POOL = 1 / 4, 3 / 4, 2 / 3
 MOST_POOL_TOKENS = 2**21
 KEPT_SLOTS = 1 + WAYPOINTS + 3  # beside the sequences' own: FRESH, and one chat's waypoints and landmarks
+GPU_DRAFT_ROWS, CPU_DRAFT_ROWS = 64, 32  # that a decode step with drafts may have, at least
+LOGGED_ACTIVATIONS = 3  # for each channel of a recurrent state, to replay a row
 LOGIT_ROWS = 64  # at least
 LIVE_ACTIVATIONS = 4  # of the widest kind, at any one time
 GPU_OVERHEAD = 512 << 20  # kernels, cuBLAS, and weights decoded for it
@@ -39,6 +41,8 @@ class Budget:
     gpu_layers: int  # the last ones, as in llama.cpp
     cpu_expert_layers: int  # the first ones
     micro_batch: int
+    drafts: bool = False
+    taps: int = 0  # floats of each row that a drafter reads
     parallel: int = 1
     pool_tokens: int = 0  # a context is the least
     slots: int = KEPT_SLOTS + 1
@@ -53,8 +57,12 @@ class Budget:
         return ceil_div(max(self.context, self.pool_tokens), PAGE)
 
     @property
+    def decode_rows(self) -> int:
+        return max(self.parallel, self.drafts * (GPU_DRAFT_ROWS if self.gpu and self.gpu_layers else CPU_DRAFT_ROWS))
+
+    @property
     def logit_rows(self) -> int:
-        return max(LOGIT_ROWS, self.parallel)
+        return max(LOGIT_ROWS, self.decode_rows)
 
     def has(self, use: Use) -> bool:
         return any(need.use is use for need in self.needs)
@@ -77,7 +85,10 @@ class Budget:
         held = sum((self.widened_bytes(need) or _bytes_of(need, device)) * counts.get(need.use, 1) for need in here)
         widest = max(need.operand.shape[-1] for need in here)
         floats = LIVE_ACTIVATIONS * min(self.micro_batch, self.context) * widest
-        floats += self.logit_rows * self.vocabulary * (device is self.device_of(self.needs[-1]))
+        is_last = device is self.device_of(self.needs[-1])
+        floats += (self.logit_rows * self.vocabulary * (1 + self.drafts) + 2 * self.micro_batch * self.taps) * is_last
+        channels = sum(need.operand.shape[1] for need in here if need.use is Use.STATE)
+        floats += self.drafts * self.decode_rows * LOGGED_ACTIVATIONS * channels
         return held + floats * F32.itemsize + GPU_OVERHEAD * (not device.shares_host_memory)
 
     def __str__(self) -> str:

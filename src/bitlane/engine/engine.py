@@ -10,13 +10,14 @@ from typing import cast
 
 import numpy as np
 
-from bitlane.engine.request import FinishReason, Request
+from bitlane.engine.request import FinishReason, Request, requests_of
+from bitlane.engine.rounds import Rounds
 from bitlane.engine.runner import Runner
 from bitlane.engine.scheduler import Scheduler, Step
 from bitlane.errors import BitlaneError
 from bitlane.ops import Family
 from bitlane.ops.sample import NOT_FINITE, Draw
-from bitlane.text.sampling import logprob_of, not_finite
+from bitlane.text.sampling import not_finite
 
 log = logging.getLogger("bitlane")
 
@@ -26,6 +27,7 @@ class Engine:
 
     def __init__(self, runner: Runner) -> None:
         self.runner, self.scheduler = runner, Scheduler(runner.limits)
+        self._rounds = Rounds(runner, self.scheduler, self._end) if runner.drafter else None
         self._choosing: list[Request] | None = None  # whose tokens the latest step gives, until they are collected
 
     @property
@@ -42,11 +44,33 @@ class Engine:
 
     def step(self) -> bool:
         """Returns whether there was anything to do."""
-        if not (step := self.scheduler.plan()):
-            was_busy = self._choosing is not None
+        step, was_busy = self.scheduler.plan(), self._choosing is not None
+        if step and self._rounds and step.family is Family.DECODE and self._round(self._rounds, step):
+            return True
+        if step and step.spans:
+            self._plain_step(step)
+        else:
             self._collect()
-            return was_busy
-        requests = cast("list[Request]", step.sequences)
+        if self._rounds:
+            self._rounds.note(step)
+        return was_busy or step is not None
+
+    def _round(self, rounds: Rounds, step: Step) -> bool:
+        """Returns whether the step had drafts, and so is done."""
+        if self._choosing and not rounds.wanted(step):
+            return False
+        self._collect()
+        if not (outcome := rounds.run(step)):
+            return False
+        for request, tokens in zip(requests_of(step), outcome.tokens, strict=True):
+            for token in tokens:
+                if request.outcome is None:
+                    self._deliver(request, token)
+        self.scheduler.advance(outcome.step)
+        return True
+
+    def _plain_step(self, step: Step) -> None:
+        requests = requests_of(step)
         is_decode = step.family is Family.DECODE
         # The last step left its tokens where this one reads them, if it has the same rows.
         if is_decode and requests == self._choosing and all(r.read == len(r.tokens) for r in requests):
@@ -61,7 +85,6 @@ class Engine:
                 self.cancel(request)
         self.scheduler.advance(step)
         self._conclude(step, requests)
-        return True
 
     @staticmethod
     def _tokens_of(step: Step) -> list[int]:
@@ -88,9 +111,7 @@ class Engine:
                     rows.append(end - 1)
             except BitlaneError as error:
                 self._end(request, error)
-        on_host = [
-            not draw.suits_a_kernel or r.sampler.logprobs is not None for r, draw in zip(choosing, draws, strict=True)
-        ]
+        on_host = [not request.suits_a_kernel(draw) for request, draw in zip(choosing, draws, strict=True)]
         self.runner.choose(rows, [Draw() if here else draw for draw, here in zip(draws, on_host, strict=True)])
         self._choosing = choosing
         if any(on_host) or not self.runner.runs_ahead:
@@ -109,10 +130,7 @@ class Engine:
             return
         choosing, tokens, self._choosing = self._choosing, self.runner.chosen(), None
         for place, draw in (on_host or {}).items():
-            request, logits = choosing[place], self.runner.logits_of_choice(place)
-            tokens[place] = draw.choose(logits.copy())
-            if request.sampler.logprobs is not None and tokens[place] != NOT_FINITE:
-                request.logprobs.append(logprob_of(tokens[place], logits, request.sampler.logprobs))
+            tokens[place] = choosing[place].draw_here(draw, self.runner.logits_of_choice(place))
         for request, token in zip(choosing, tokens, strict=False):
             request.awaits_token = False
             if request.outcome is None:

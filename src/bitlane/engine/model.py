@@ -324,6 +324,9 @@ def load(
     n_cpu_moe: int = 0,
     parallel: int | None = None,
     repeatable: bool = True,
+    draft: str | os.PathLike[str] | None = "auto",
+    draft_max: int | None = None,
+    draft_confidence: float = 0.0,
     lora: Lora = None,
 ) -> Model:
     """Load a GGUF file, or `owner/repo[:QUANT]` from the Hugging Face hub.
@@ -332,6 +335,9 @@ def load(
     as fit, and `n_cpu_moe` keeps the experts of that many on the CPU. `context` bounds one sequence, and `parallel` the
     sequences in a step; by default they suit the memory. Without `repeatable`, a request with a seed may resume from
     anything that was read before, as others do. `lora` is a GGUF adapter, or a dict from such files to their scales.
+
+    `draft` is a drafter's file or hub id, "ngram" or None; by default it is the file's own MTP block, if any. A draft's
+    length adapts, unless `draft_max` fixes it. DSpark ends one where its confidence is under `draft_confidence`.
     """
     settings = Settings(
         device=device,
@@ -342,6 +348,9 @@ def load(
         n_cpu_moe=n_cpu_moe,
         parallel=parallel,
         repeatable=repeatable,
+        draft=draft,
+        draft_max=draft_max,
+        draft_confidence=draft_confidence,
         lora=lora,
     )
     return ready_model(open_runner(path_or_hub_id, settings))

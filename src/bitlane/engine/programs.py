@@ -5,12 +5,17 @@ rows from there, and makes their logits and their next tokens.
 """
 
 import logging
+import struct
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from enum import Enum, auto
 from typing import NamedTuple
 
+import numpy as np
+
 from bitlane import ops
+from bitlane.backends import Device
 from bitlane.engine import sizes
 from bitlane.engine.budget import Budget
 from bitlane.engine.settings import Settings
@@ -20,44 +25,60 @@ from bitlane.models.parameters import Use
 from bitlane.ops import Batch, Family, Node
 from bitlane.ops.batch import PAGE
 from bitlane.ops.sample import draws_size
-from bitlane.tensor import F32, I32, Role, Shape, Tensor, ceil_div
+from bitlane.tensor import F32, I32, U8, Role, Shape, Tensor, ceil_div
 
 log = logging.getLogger("bitlane")
+
+
+class Stage(Enum):
+    MAIN = auto()
+    # These are explained in draft_programs.py.
+    FOLLOW = auto()
+    DRAFT = auto()
+    REPLAY = auto()
 
 
 class Kind(NamedTuple):
     family: Family | None  # of a body; None for a head
     rows: int
+    stage: Stage = Stage.MAIN
 
 
 class Programs:
     """Each is built at its first use, unless `build_all` came first."""
 
     def __init__(self, decoder: Decoder, budget: Budget, settings: Settings, placer: Placer) -> None:
-        self._decoder, self._budget, self._fuses, self._placer = decoder, budget, settings.fuse, placer
+        self._decoder, self._budget, self._settings, self._placer = decoder, budget, settings, placer
         self.first, self.last = budget.device_of(budget.needs[0]), budget.device_of(budget.needs[-1])
         self.sizes: dict[Family | None, list[int]] = {
             Family.PREFILL: sizes.prefill_sizes(min(budget.micro_batch, budget.pages * PAGE), gpu=self.last.is_gpu),
-            Family.DECODE: sizes.decode_sizes(budget.parallel),
+            Family.DECODE: sizes.decode_sizes(budget.decode_rows),
             None: sizes.decode_sizes(budget.logit_rows),
         }
         self._built: dict[Kind, Program] = {}
         self._arenas, self._warned = Arenas(), False
 
+        # A drafter may look a block past the context.
+        self.table_size = (ceil_div(budget.context, PAGE) + budget.drafts) * budget.has(Use.CACHE)
         bodies = [self.largest(family) for family in Family]
         rows, logit_rows = max(body.rows for body in bodies), budget.logit_rows
         self.batch_port = self.first.zeros((max(logit_rows, *map(self._batch_size, bodies)),), I32, Role.PORT)
         self.stream = self.last.zeros((rows, decoder.settings.width), F32, Role.PORT)
+        self.taps: dict[int, Tensor] = {}  # where the stream is kept as it enters these layers
         # The rows to pick, and then their draws.
         self.head_port = self.last.zeros((logit_rows + draws_size(logit_rows, decoder.vocabulary),), I32, Role.PORT)
         self.logits = self.last.zeros((logit_rows, decoder.vocabulary), F32, Role.PORT)
         # Where it can, the head leaves its tokens in the place of the next batch's.
         self.chosen = self.batch_port if self.first is self.last else self.last.zeros((logit_rows,), I32, Role.PORT)
-        self._batches = {kind: self._batch(kind) for kind in self.kinds() if kind.family}
+        self._batches = {kind: self._batch(kind) for kind in self.kinds() if kind.family and kind.stage is Stage.MAIN}
 
     def kinds(self) -> Iterator[Kind]:
         """The largest of each family first, as their arenas will do for the rest."""
         return (Kind(family, rows) for family, listed in self.sizes.items() for rows in reversed(listed))
+
+    def samples(self) -> list[Kind]:
+        """One of each sort."""
+        return [self.largest(Family.PREFILL), Kind(Family.DECODE, 1), Kind(None, 1)]
 
     def largest(self, family: Family | None) -> Kind:
         return Kind(family, self.sizes[family][-1])
@@ -91,38 +112,41 @@ class Programs:
 
     def nodes(self, kind: Kind) -> list[Node]:
         with ops.trace() as nodes:
-            if kind.family:
-                self._trace_body(self.batch(kind))
-            else:
-                self._trace_head(kind.rows)
+            self._trace(kind)
         for node in nodes:
             if isinstance(node, ops.Projection):
                 node.family = kind.family or Family.DECODE
-        return fuse(nodes, self._placer) if self._fuses else nodes
+        return fuse(nodes, self._placer) if self._settings.fuse else nodes
+
+    def _trace(self, kind: Kind) -> None:
+        if kind.family:
+            self._trace_body(self.batch(kind))
+        else:
+            self._trace_head(kind.rows)
 
     def _trace_body(self, batch: Batch) -> None:
-        *_, x = self._decoder.run(self._decoder.embed(batch.tokens), batch)
-        x.buffer.back_with(_start_of(self.stream, x.shape).buffer)
+        streams = self._decoder.run(self._decoder.embed(batch.tokens), batch)
+        for layer, port in (*self.taps.items(), (-1, self.stream)):
+            streams[layer].buffer.back_with(start_of(port, streams[layer].shape).buffer)
 
     def _trace_head(self, rows: int) -> None:
         vocabulary = self._decoder.vocabulary
         port, logits = (
-            _start_of(self.head_port, (rows + draws_size(rows, vocabulary),)),
-            _start_of(self.logits, (rows, vocabulary)),
+            start_of(self.head_port, (rows + draws_size(rows, vocabulary),)),
+            start_of(self.logits, (rows, vocabulary)),
         )
         self._decoder.head(ops.get_rows(self.stream, port[:rows]), logits)
-        ops.sample(logits, port[rows:], _start_of(self.chosen, (rows,)))
+        ops.sample(logits, port[rows:], start_of(self.chosen, (rows,)))
 
     def _spans(self, kind: Kind) -> int:
         return kind.rows if kind.family is Family.DECODE else min(self._budget.parallel, sizes.prompts_in(kind.rows))
 
     def _batch_size(self, kind: Kind) -> int:
-        pages = ceil_div(self._budget.context, PAGE) * self._budget.has(Use.CACHE)
-        return Batch.size(kind.rows, self._spans(kind), self._spans(kind) * pages)
+        return Batch.size(kind.rows, self._spans(kind), self._spans(kind) * self.table_size)
 
     def _batch(self, kind: Kind) -> Batch:
         assert kind.family
-        return Batch(_start_of(self.batch_port, (self._batch_size(kind),)), kind.rows, self._spans(kind), kind.family)
+        return Batch(start_of(self.batch_port, (self._batch_size(kind),)), kind.rows, self._spans(kind), kind.family)
 
     def _link(self, kind: Kind, plan: Plan) -> None:
         if plan.fallbacks and not self._warned:
@@ -133,7 +157,11 @@ class Programs:
         self._built[kind] = Program(plan, self._arenas, stoppable=kind.family is Family.PREFILL)
 
 
-def _start_of(port: Tensor, shape: Shape) -> Tensor:
+def write_words(device: Device, port: Tensor, words: Sequence[int], start: int = 0) -> None:
+    device.write(port.buffer.address + start * I32.itemsize, np.frombuffer(struct.pack(f"{len(words)}i", *words), U8))
+
+
+def start_of(port: Tensor, shape: Shape) -> Tensor:
     """As a buffer of its own, so that only this much travels to another device."""
     part = Tensor.empty(shape, port.dtype)
     return replace(part, buffer=replace(port.buffer, nbytes=part.nbytes))

@@ -20,6 +20,14 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int  # those of the prompt that were not read again
     completion_tokens: int
+    drafted: int = 0
+    accepted: int = 0  # of those
+    rounds: int = 0  # steps that checked a draft
+
+    @property
+    def tokens_a_round(self) -> float:
+        """The mean length that a draft had in effect, with the target's own token."""
+        return 1 + self.accepted / max(self.rounds, 1)
 
 
 class Update(NamedTuple):
@@ -159,7 +167,8 @@ class Reply:
         return self._request
 
     def _usage(self, count: int) -> Usage:
-        return Usage(self._request.prompt_length, self._request.resumed, count)
+        request = self._request
+        return Usage(request.prompt_length, request.resumed, count, request.drafted, request.accepted, request.rounds)
 
     def _parse(self, end: int, *, last: bool) -> list[Delta]:
         start, self._parsed = self._parsed, end

@@ -1,5 +1,6 @@
 """A model on its devices, which runs the scheduler's steps. It knows nothing of text."""
 
+import logging
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,22 +8,26 @@ import numpy as np
 
 from bitlane import models
 from bitlane.backends import open_device
+from bitlane.engine import drafters
 from bitlane.engine.budget import Budget, fit, remedy
+from bitlane.engine.draft_programs import DraftPrograms
 from bitlane.engine.loading import load_weights
-from bitlane.engine.programs import Kind, Programs
+from bitlane.engine.programs import Kind, Programs, Stage, write_words
 from bitlane.engine.scheduler import Limits, Step
 from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
-from bitlane.errors import OutOfMemory
+from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, read_gguf, require_model
 from bitlane.graph import Placer
 from bitlane.graph.select import require_kernels
 from bitlane.models.parameters import Adapter, Parameters, Use
 from bitlane.ops import Family
 from bitlane.ops.sample import Draw, encode_draws
-from bitlane.tensor import I32, U8, Array, Role
+from bitlane.tensor import U8, Array, Role
 
 CPU_MICRO_BATCH, GPU_MICRO_BATCH = 512, 2048
 CPU_MICRO_BATCH_BESIDE_REPLIES = 128
+
+log = logging.getLogger("bitlane")
 
 
 class Runner:
@@ -30,11 +35,13 @@ class Runner:
         require_model(file)
         self.file, self.settings = file, settings
         self.device = open_device(settings.device, settings.threads)
-        self.budget = budget = fit(wanted_budget(file, settings), settings)
+        draft, wanted = _draft_and_budget(file, settings)
+        self.budget = budget = fit(wanted, settings)
         self.context = int(budget.context)
         require_count("context", self.context, 1, MAX_CONTEXT)  # after the fit, which names the bytes needed
         parameters = Parameters(file, budget.pages, budget.slots, adapters=_adapters(settings))
         self.decoder, self.needs = models.build(parameters), parameters.needs
+        self.drafter = drafters.build(draft, parameters, self.decoder)
         order = dict.fromkeys((self.device, budget.host, open_device("reference")))
         self.placer = Placer(list(order), settings.disabled, settings.is_strict)
         require_kernels(settings.disabled, self.placer.devices)
@@ -58,45 +65,71 @@ class Runner:
         # With a part on the CPU, starting a step would hold back the tokens of the last.
         self.runs_ahead = all(budget.device_of(need).is_gpu for need in self.needs)
         self._has_cache = budget.has(Use.CACHE)
-        self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.parallel)
+        self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.decode_rows)
+        self._words: list[int] = []  # of the latest batch
 
     def _allocate(self) -> None:
         load_weights(self.needs, self.budget)
-        self.programs = Programs(self.decoder, self.budget, self.settings, self.placer)
+        parts = self.decoder, self.budget, self.settings, self.placer
+        self.programs = (
+            DraftPrograms(*parts, self.drafter, self._draft_length(self.drafter)) if self.drafter else Programs(*parts)
+        )
         pools = [need for need in self.needs if need.source is None]
         for need in pools:
             need.operand.buffer.device = self.budget.device_of(need).name
         if self.budget.gpu:
-            nodes = [node for family in Family for node in self.programs.nodes(self.programs.largest(family))]
+            nodes = [node for kind in self.programs.samples() for node in self.programs.nodes(kind)]
             self.placer.exile_states(nodes, self.budget.host)
         for buffer in (need.operand.buffer for need in pools):
             buffer.back_with(self.placer.device_named(buffer.device).allocate(buffer.nbytes, Role.STATE))
+
+    def _draft_length(self, drafter: drafters.Drafter) -> int:
+        if (asked := self.settings.draft_max or drafter.usual) > drafter.longest:
+            log.warning(
+                f"drafts have {drafter.longest} tokens, the most that this {drafter.NAME} gives, and not {asked}"
+            )
+        return min(int(asked), drafter.longest)
 
     def build(self, *, every_size: bool) -> None:
         """At least one program of each kind, so that strict mode refuses before anything runs."""
         if every_size:
             self.programs.build_all()
-        for kind in (self.programs.largest(Family.PREFILL), Kind(Family.DECODE, 1), Kind(None, 1)):
+        for kind in self.programs.samples():
             self.programs[kind]
 
     @property
     def bytes_a_token(self) -> int:
         """What a decode step of one sequence must read and write, apart from the cache."""
-        plans = (self.programs[Kind(family, 1)].plan for family in (Family.DECODE, None))
-        return sum(placed.node.bytes_moved() for plan in plans for placed in plan.placed)
+        return self.bytes_of(Kind(Family.DECODE, 1)) + self.bytes_of(Kind(None, 1))
+
+    def bytes_of(self, kind: Kind) -> int:
+        return sum(placed.node.bytes_moved() for placed in self.programs[kind].plan.placed)
 
     def kind_of(self, step: Step) -> Kind:
         return self.programs.fitting(step.family, sum(span.length for span in step.spans), len(step.spans))
 
     def read(self, step: Step, tokens: Sequence[int] | None, should_stop: Callable[[], bool] = bool) -> None:
         """Start on a step's rows. With no `tokens`, they are the ones that `choose` left."""
-        programs, kind = self.programs, self.kind_of(step)
+        self.write_batch(step, tokens)
+        self.run_batch(step, should_stop)
+
+    def write_batch(self, step: Step, tokens: Sequence[int] | None) -> None:
+        programs, left = self.programs, 0 if tokens else len(step.spans)
         spans = step.spans if self._has_cache else [span._replace(pages=()) for span in step.spans]
-        left = 0 if tokens else len(spans)
-        words = programs.batch(kind).encode(tokens or [0] * left, spans)[left:]
-        address = programs.batch_port.buffer.address + left * I32.itemsize
-        programs.first.write(address, np.frombuffer(struct.pack(f"{len(words)}i", *words), U8))
-        programs[kind].run(should_stop)
+        self._words = programs.batch(self.kind_of(step)).encode(tokens or [0] * left, spans)
+        write_words(programs.first, programs.batch_port, self._words[left:], left)
+
+    def run_batch(self, step: Step, should_stop: Callable[[], bool] = bool) -> None:
+        self.programs[kind := self.kind_of(step)].run(should_stop)
+        if isinstance(self.drafter, drafters.Network) and any(sequence.is_followed for sequence in step.sequences):
+            self.programs[kind._replace(stage=Stage.FOLLOW)].run(should_stop)
+
+    def replay(self, step: Step, lengths: Sequence[int]) -> None:
+        """Starts taking the states of the latest step's first spans back to where they were after so many rows."""
+        programs, kind = self.programs, self.kind_of(step)
+        programs.batch(kind).shorten(self._words, lengths)
+        write_words(programs.first, programs.batch_port, self._words)
+        programs[kind._replace(stage=Stage.REPLAY)].run()
 
     def choose(self, rows: Sequence[int], draws: Sequence[Draw]) -> None:
         """Start on the tokens that follow these rows of the latest step."""
@@ -127,10 +160,24 @@ class Runner:
         programs[kind].run()
 
 
-def wanted_budget(file: GgufFile, settings: Settings) -> Budget:
+def _draft_and_budget(file: GgufFile, settings: Settings) -> tuple[drafters.Source, Budget]:
+    """A prediction block that nobody asked for does not stop a model from loading."""
+    draft = None if settings.draft_max == 0 else drafters.find(settings.draft, file)
+    try:
+        return draft, wanted_budget(file, settings, draft)
+    except BitlaneError as error:
+        if not draft or settings.draft != "auto":
+            raise
+        budget = wanted_budget(file, settings)
+        log.warning(f"the file's MTP block is not used: {error}")
+        return None, budget
+
+
+def wanted_budget(file: GgufFile, settings: Settings, draft: drafters.Source = None) -> Budget:
     """A first build checks the file, and gives the sizes."""
     device, parameters = open_device(settings.device, settings.threads), Parameters(file, adapters=_adapters(settings))
     decoder = models.build(parameters)
+    drafter = drafters.build(draft, parameters, decoder)
     gpu = device if device.is_gpu else None
     layers = len(decoder.layers)
     return Budget(
@@ -142,6 +189,8 @@ def wanted_budget(file: GgufFile, settings: Settings) -> Budget:
         gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
         cpu_expert_layers=settings.n_cpu_moe,
         micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH),
+        drafts=drafter is not None,
+        taps=len(drafter.taps) * decoder.settings.width if isinstance(drafter, drafters.Network) else 0,
     )
 
 

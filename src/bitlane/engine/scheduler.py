@@ -4,9 +4,11 @@ Call `plan`, start the step, and then call `advance`. A sequence may be added or
 """
 
 from bisect import insort
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import count, islice
 from operator import attrgetter
+from typing import Any
 
 from bitlane.engine.pool import Pool
 from bitlane.engine.prefix_cache import WAYPOINT_REACH, WAYPOINT_SPACING, WAYPOINTS, Key, Mark, Match, PrefixCache
@@ -30,7 +32,7 @@ def checkpoints_for(sequences: int) -> int:
 
 @dataclass(frozen=True)
 class Limits:
-    parallel: int  # rows in a decode step, and so sequences
+    parallel: int  # sequences in a step, and rows in a decode step without drafts
     prefill_rows: int
     prefill_rows_beside_replies: int  # so that a long prompt does not freeze them
     pages: int
@@ -70,6 +72,21 @@ class Scheduler:
         self._prefilled_last = step is not None and step.family is Family.PREFILL
         return step
 
+    def lengthen(self, step: Step, drafts: Mapping[Any, int], reach: int) -> int:
+        """Adds rows for drafts to spans of one row, where there is memory to spare for them and for `reach` rows.
+
+        Those spans move to the front, and leave the state before them as it is. Returns their count.
+        """
+        pairs = []
+        for sequence, span in zip(step.sequences, step.spans, strict=True):
+            rows = 1 + drafts.get(sequence, 0)
+            if rows > 1 and self._claim(sequence, sequence.read + max(rows, reach)) and self._branch(sequence):
+                span = self._span_of(sequence, rows)
+            pairs.append((sequence, span))
+        pairs.sort(key=lambda pair: pair[1].length == 1)
+        step.sequences, step.spans = [sequence for sequence, _ in pairs], [span for _, span in pairs]
+        return sum(span.length > 1 for span in step.spans)
+
     def advance(self, step: Step) -> None:
         """The step's tokens must be known by now."""
         for sequence, span in zip(step.sequences, step.spans, strict=True):
@@ -77,7 +94,8 @@ class Scheduler:
                 continue
             sequence.read += span.length
             sequence.only_prefilled &= step.family is Family.PREFILL
-            if sequence.read % PAGE < span.length and (sequence.only_prefilled or not sequence.repeatable):
+            is_reusable = sequence.is_followed and (sequence.only_prefilled or not sequence.repeatable)
+            if sequence.read % PAGE < span.length and is_reusable:
                 self._keep(sequence, span)
             self._return_borrowed(sequence)
 
@@ -197,6 +215,10 @@ class Scheduler:
             if not (below := [s for s in ranked[ranked.index(sequence) + 1 :] if s.pages]):
                 return None
             self._set_aside(below[-1])
+        return self._span_of(sequence, rows)
+
+    @staticmethod
+    def _span_of(sequence: Sequence, rows: int) -> Span:
         source = sequence.borrowed[0] if sequence.borrowed else sequence.state
         return Span(sequence.read, rows, sequence.pages, source, sequence.state)
 
@@ -208,9 +230,14 @@ class Scheduler:
         states = self.cache.states
         if not states or states.holders(sequence.state) == 1:
             return True
-        if (slot := self.cache.take_state()) is None:
-            return states.holders(sequence.state) == 1  # the cache may have let go of it
-        sequence.borrowed, sequence.state = [sequence.state], slot
+        return self._branch(sequence) or states.holders(sequence.state) == 1  # the cache may have let go of it
+
+    def _branch(self, sequence: Sequence) -> bool:
+        """Has its next state written to another slot than the present one."""
+        if self.cache.states and not sequence.borrowed:
+            if (slot := self.cache.take_state()) is None:
+                return False
+            sequence.borrowed, sequence.state = [sequence.state], slot
         return True
 
     def _set_aside(self, sequence: Sequence) -> None:

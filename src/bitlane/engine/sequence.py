@@ -20,6 +20,7 @@ class Sequence:
     prompt_length: int = 0  # by default, all the tokens that it starts with
     taken: float = math.inf  # the tokens that its reader has had
     awaits_token: bool = False  # a device is choosing the next
+    is_followed: bool = True  # a drafter, if there is one, has read all of it too
 
     # The rest is the scheduler's.
     age: int = 0

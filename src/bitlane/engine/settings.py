@@ -27,6 +27,9 @@ class Settings:
     n_cpu_moe: int = 0
     parallel: int | None = None
     repeatable: bool = True
+    draft: str | os.PathLike[str] | None = "auto"
+    draft_max: int | None = None
+    draft_confidence: float = 0.0
     lora: Lora = None
     micro_batch: int | None = None
     fuse: bool = True
@@ -39,6 +42,9 @@ class Settings:
         require_count("gpu_layers", self.gpu_layers, 0)
         require_count("n_cpu_moe", self.n_cpu_moe, 0)
         require_count("parallel", self.parallel, 1, MAX_PARALLEL)
+        require_count("draft_max", self.draft_max, 0)
+        if not (isinstance(self.draft_confidence, Real) and 0 <= self.draft_confidence < 1):
+            raise BitlaneError(f"draft_confidence is {self.draft_confidence!r:.40}; give a number from 0 to under 1")
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
         for name in ("strict", "repeatable"):
             if np.ndim(value := getattr(self, name)):

@@ -22,7 +22,7 @@ _DRAFTER = re.compile(r"(^|/)mtp[-_./]|(?<![a-z])(dflash|dspark|eagle-?3|draft(e
 log = logging.getLogger("bitlane")
 
 
-def resolve_model(path_or_hub_id: str | os.PathLike[str] | None) -> Path:
+def resolve_model(path_or_hub_id: str | os.PathLike[str] | None, *, drafter: bool = False) -> Path:
     """The model's file, or its first shard, downloaded and converted if need be. A local file wins."""
     if path_or_hub_id is None:
         path_or_hub_id = DEFAULT_MODEL
@@ -30,15 +30,15 @@ def resolve_model(path_or_hub_id: str | os.PathLike[str] | None) -> Path:
     if isinstance(path_or_hub_id, str):
         id, _, quant = path_or_hub_id.partition(":")
         if REPOSITORY_ID.fullmatch(id) and not os.path.isfile(path):  # noqa: PTH113, as it never raises
-            return _from_hub(id, quant)
+            return _from_hub(id, quant, drafter)
     return path
 
 
-def _from_hub(id: str, quant: str) -> Path:
+def _from_hub(id: str, quant: str, drafter: bool) -> Path:
     type = quant.upper() or DEFAULT_CONVERSION
     conversions = sorted(_conversions(id, type), key=lambda path: path.stat().st_mtime)
     try:
-        return _current(id, quant, type)
+        return _current(id, quant, type, drafter)
     except BitlaneError as error:
         if not conversions:
             raise
@@ -55,10 +55,10 @@ def _file_name(id: str, type: str) -> str:
     return f"{id.replace('/', '--')}-{type}.gguf"
 
 
-def _current(id: str, quant: str, type: str) -> Path:
+def _current(id: str, quant: str, type: str, drafter: bool) -> Path:
     repository = open_repository(id)
     if any(name.endswith(".gguf") for name in repository.files):
-        return repository.fetch(shard_names(_choose(repository, quant)))
+        return repository.fetch(shard_names(_choose(repository, quant, drafter)))
     if type not in FILE_TYPES:
         raise BitlaneError(
             f"{repository} has no GGUF files; "
@@ -76,14 +76,14 @@ def _current(id: str, quant: str, type: str) -> Path:
     return converted
 
 
-def _choose(repository: Repository, quant: str) -> str:
+def _choose(repository: Repository, quant: str, drafter: bool) -> str:
     """The one model that `quant` picks: by its file name, or by a whole word of that, in any case."""
     files = [name for name in repository.files if name.endswith(".gguf")]
     if quant in files:
         return quant
     models = sorted({shard_names(name)[0] for name in files if not _COMPANION.search(name)})
     # In a repository of drafters alone, one of them is meant. Loading it as the model is refused.
-    models = [name for name in models if not _DRAFTER.search(name)] or models
+    models = [name for name in models if bool(_DRAFTER.search(name)) == drafter] or models
     matches = _with_word(models, quant) if quant else _with_word(models, DEFAULT_QUANT) or models
     if len(matches) == 1:
         return matches[0]

@@ -3,7 +3,9 @@
 import math
 import statistics
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.random import Generator
@@ -26,6 +28,7 @@ class Test:
     n_gen: int
     n_depth: int = 0
     n_parallel: int = 1
+    synthetic_length: float | None = None  # the mean tokens of a round, whatever its drafts are
 
     @property
     def context(self) -> int:
@@ -34,6 +37,7 @@ class Test:
 
     def __str__(self) -> str:
         name = f"pp{self.n_prompt}" if self.n_prompt else f"tg{self.n_gen}"
+        name += f", synthetic {self.synthetic_length:g} a round" if self.synthetic_length and self.n_gen else ""
         return name + f" @ d{self.n_depth}" * bool(self.n_depth) + f" x {self.n_parallel}" * (self.n_parallel > 1)
 
 
@@ -41,7 +45,8 @@ class Test:
 class Result:
     samples_ts: list[float]  # over all the sequences
     tokens: list[int]  # that the last run read for its last sequence
-    logits: Array  # after them
+    logits: Array  # after them, unless it drafted
+    rounds: int  # of that sequence
 
     @property
     def avg_ts(self) -> float:
@@ -50,6 +55,20 @@ class Result:
     @property
     def stddev_ts(self) -> float:
         return statistics.stdev(self.samples_ts) if len(self.samples_ts) > 1 else 0.0
+
+
+@dataclass(eq=False, kw_only=True)
+class Synthetic(Request):
+    """Random weights accept no draft. This accepts them blindly, so its text is not the model's."""
+
+    length_a_round: float
+
+    def verify(self, draft: list[int], drawn: Iterable[int]) -> list[int]:
+        owed = round((self.length_a_round - 1) * (self.rounds + 1)) - self.accepted
+        accepted = min(owed, len(draft))
+        tokens = [*draft[:accepted], list(drawn)[accepted]]
+        self.count_round(len(draft), accepted)
+        return tokens
 
 
 def random_tokens(model: Model, length: int, seed: int | Generator | None = None) -> list[int]:
@@ -63,16 +82,18 @@ def bench(model: Model, test: Test, repetitions: int, seed: int | None = None) -
     limits = model._runner.limits
     if limits.pages * PAGE < test.n_parallel * round_up(test.context, PAGE) or 0 < limits.slots <= test.n_parallel:
         raise BitlaneError(f"the sequences of {test} do not fit in memory together; lower -npl or -d")
+    if test.synthetic_length and not model._runner.drafter:
+        raise BitlaneError("--spec-synth-len needs a drafter; give one with -md")
     random = np.random.default_rng(seed)
     pasts = [random_tokens(model, test.n_depth, index) for index in range(test.n_parallel)]
     if test.n_depth:  # this leaves a state at the last page of each
         _read(model, pasts, REWRITTEN_TOKENS + 1, random)
     runs = [
-        _read(model, pasts, test.n_prompt, random) if test.n_prompt else _generate(model, pasts, test.n_gen, random)
+        _read(model, pasts, test.n_prompt, random) if test.n_prompt else _generate(model, pasts, test, random)
         for _ in range(1 + repetitions)
     ]
     logits = model._runner.logits_of_choice(test.n_parallel - 1 if test.n_gen else 0)
-    return Result([rate for rate, _ in runs[1:]], runs[-1][1].tokens[:-1], logits)
+    return Result([rate for rate, _ in runs[1:]], runs[-1][1].tokens[:-1], logits, runs[-1][1].rounds)
 
 
 def _read(model: Model, pasts: list[list[int]], length: int, random: Generator) -> tuple[float, Request]:
@@ -85,12 +106,14 @@ def _read(model: Model, pasts: list[list[int]], length: int, random: Generator) 
     return sum(request.prompt_length - request.resumed for request in requests) / seconds, requests[-1]
 
 
-def _generate(model: Model, pasts: list[list[int]], steps: int, random: Generator) -> tuple[float, Request]:
+def _generate(model: Model, pasts: list[list[int]], test: Test, random: Generator) -> tuple[float, Request]:
     """With the default sampling. The sequences are paused after their prompts, so that all start together."""
     prompts = [list(past) or random_tokens(model, 1, random) for past in pasts]
+    steps, length = test.n_gen, test.synthetic_length
+    kind: Callable[..., Request] = partial(Synthetic, length_a_round=length) if length else Request
     samplers = [Sampler(Sampling(seed=int(random.integers(2**32)))) for _ in prompts]
     requests = [
-        Request(tokens=prompt, limit=len(prompt) + 1 + steps, taken=len(prompt) - LONGEST_LEAD, sampler=sampler)
+        kind(tokens=prompt, limit=len(prompt) + 1 + steps, taken=len(prompt) - LONGEST_LEAD, sampler=sampler)
         for prompt, sampler in zip(prompts, samplers, strict=True)
     ]
     model._worker.submit(*requests)

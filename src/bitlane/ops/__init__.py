@@ -37,6 +37,7 @@ from bitlane.ops.route import Route, route
 from bitlane.ops.sample import Sample, sample
 from bitlane.ops.selective_scan import SelectiveScan, selective_scan
 from bitlane.ops.store_cache import StoreCache, store_cache
+from bitlane.ops.take import Take, take
 
 __all__ = [
     "Add",
@@ -70,6 +71,7 @@ __all__ = [
     "SelectiveScan",
     "SiluMul",
     "StoreCache",
+    "Take",
     "add",
     "add_low_rank",
     "attention",
@@ -98,5 +100,6 @@ __all__ = [
     "silu_mul",
     "soft_cap",
     "store_cache",
+    "take",
     "trace",
 ]

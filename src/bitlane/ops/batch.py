@@ -69,19 +69,26 @@ class Batch:
         tables: list[int] = []
         records: list[int] = []
         pages: list[int] = []
-        checkpoints = [FRESH] * rows
+        checkpoints, table, latest_pages = [FRESH] * rows, 0, None
         for position, length, own_pages, source, target, own_checkpoints in spans:
-            first, table = len(positions), len(pages)
+            if own_pages is not latest_pages:  # neighbours may be of one sequence
+                table, latest_pages = len(pages), own_pages
+                pages += own_pages
+            first = len(positions)
             records += first, length, position, source, target, table
             positions += range(position, position + length)
             tables += [table] * length
-            pages += own_pages
             for count, slot in own_checkpoints:
                 checkpoints[first + count - 1] = slot
         padding = rows - len(positions)
         records += [0] * (SPAN_WORDS * self.spans - len(records))
         per_row = *tokens, *[0] * padding, *positions, *[-1] * padding, *tables, *[0] * padding, *checkpoints
         return [*per_row, *records, *pages]
+
+    def shorten(self, words: list[int], lengths: Sequence[int]) -> None:
+        """Gives the first spans of an encoded batch these lengths, and drops the others. No row moves."""
+        first = ROW_WORDS * self.rows
+        words[first + 1 : first + SPAN_WORDS * self.spans : SPAN_WORDS] = *lengths, *[0] * (self.spans - len(lengths))
 
     def decode(self, words: Array) -> Iterator[tuple[slice, Span]]:
         """Each span, after the rows that it has."""

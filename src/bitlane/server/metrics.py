@@ -31,6 +31,10 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Tokens of prompts, cached or not")
         self.cached_tokens = counter("cached_tokens", "Tokens of prompts that were not read again")
         self.completion_tokens = counter("completion_tokens", "Generated tokens")
+        self.drafted = counter("drafted_tokens", "Tokens that a drafter proposed")
+        self.accepted = counter("accepted_tokens", "Drafted tokens that were right")
+        self.rounds = counter("draft_rounds", "Drafts that were checked")
+        self.draft_length = Gauge("bitlane_tokens_a_round", "Their mean yield in the latest reply", registry=registry)
         self.queued = Gauge("bitlane_queued_replies", "Replies that are running or waiting", registry=registry)
         self.request_seconds = histogram("request", "From a request's arrival to its end", "path")
         self.first_token_seconds = histogram("first_token", "From a reply's start to its first token, waiting included")
@@ -48,6 +52,10 @@ class Metrics:
         self.prompt_tokens.inc(usage.prompt_tokens)
         self.cached_tokens.inc(usage.cached_tokens)
         self.completion_tokens.inc(usage.completion_tokens)
+        self.drafted.inc(usage.drafted)
+        self.accepted.inc(usage.accepted)
+        self.rounds.inc(usage.rounds)
+        self.draft_length.set(usage.tokens_a_round)
 
 
 class Recorder:

@@ -2,6 +2,7 @@
 
 import re
 from collections import deque
+from typing import Self
 
 import numpy as np
 from llguidance import LLMatcher
@@ -45,6 +46,11 @@ class Guide:
         self._text = ""  # a character for each byte
         self._closing: deque[int] = deque()
         self._spend_budget(0)
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _closing=self._closing.copy(), _bound=self._bound and self._bound.deep_copy())
+        return twin
 
     def mask(self) -> NDArray[np.int32] | None:
         if self._closing:

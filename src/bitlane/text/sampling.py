@@ -2,7 +2,9 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import NamedTuple
@@ -90,6 +92,29 @@ class Sampler:
         adjustments = self._adjustments[: len(self._places)] if self._places else None
         mask = self._constraint.mask() if self._constraint else None
         return Draw(*self._filters, _chance(self._key, position), adjustments, mask)
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether a draw depends on the tokens before it."""
+        return self._penalizes or self._constraint is not None
+
+    def draws(self, position: int, draft: Sequence[int], vocabulary: int) -> list[Draw]:
+        """The next draw, and then those after each token of a draft, as far as it could be right."""
+        draws = [self.draw(position)]
+        if not self.looks_back:
+            return draws + [self.draw(position + 1 + index) for index in range(len(draft))]
+        ahead = copy(self)
+        ahead._constraint, ahead._places, ahead._counts = map(copy, (self._constraint, self._places, self._counts))  # type: ignore[assignment]
+        with suppress(BitlaneError):  # it will come again if the reply gets there
+            for token in draft:
+                if not 0 <= token < vocabulary or (
+                    (mask := draws[-1].mask) is not None and ~mask[token // 32] >> token % 32 & 1
+                ):
+                    break
+                ahead._adjustments = ahead._adjustments.copy()
+                ahead.advance(token)
+                draws.append(ahead.draw(position + len(draws)))
+        return draws
 
     def advance(self, token: int) -> None:
         if self._constraint:

@@ -302,6 +302,14 @@ def sample(rows: int, vocabulary: int, logits: str = "normal") -> Case:
     return Case("sample", f"n={rows} of {vocabulary} {logits}", build, 1e-13)
 
 
+def take(count: int) -> Case:
+    def build(on: Inputs) -> None:
+        values, places, others = (on.random(lambda rng: rng.integers(-1, 9, count, np.int32)) for _ in range(3))
+        ops.take(values, places, others)
+
+    return Case("take", f"n={count}", build)
+
+
 def _tests() -> Iterator[Case]:
     yield from (rms_norm(*shape) for shape in ((1, 64), (7, 576), (3, 5120), (2, 90), (5, 3, 32), (9, 4, 256)))
     for op in (ops.add, ops.mul, ops.silu_mul):
@@ -342,7 +350,7 @@ def _tests() -> Iterator[Case]:
         yield from (conv_update(layout, 136, model) for model in ("qwen35", "mamba", "lfm2"))
         yield from (delta_rule(layout, 2, 4, 32), delta_rule(layout, 1, 2, 128), selective_scan(layout, 136))
     yield from (delta_rule(one(150), 1, 3, 64, fastest=60), delta_rule(one(200), 1, 1, 64, fastest=0.01, alike=3))
-    yield from (sample(12, 40), sample(30, 320))
+    yield from (sample(12, 40), sample(30, 320), take(9), take(70))
     yield from (sample(3, 9011, logits) for logits in LOGITS)
 
 

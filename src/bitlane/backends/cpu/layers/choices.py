@@ -3,7 +3,7 @@
 from bitlane.backends.cpu.device import Call, Cpu, call
 from bitlane.backends.cpu.layers.views import rows, tasks_for
 from bitlane.backends.kernel import Kernel, Refusal, need_rows
-from bitlane.ops import Route, Sample
+from bitlane.ops import Route, Sample, Take
 from bitlane.tensor import I32
 
 
@@ -27,4 +27,16 @@ def _sample_plan(node: Sample, cpu: Cpu) -> list[Call]:
     return [call("sample", count, node.out, rows(node.logits), node.draws, vocabulary)]
 
 
-KERNELS = (Kernel("route", Route, _route_gate, _route_plan), Kernel("sample", Sample, _sample_gate, _sample_plan))
+def _take_gate(node: Take, cpu: Cpu) -> Refusal | None:
+    return need_rows(node.out, node.values, node.places, node.others, dtypes=(I32,))
+
+
+def _take_plan(node: Take, cpu: Cpu) -> list[Call]:
+    return [call("take", 1, node.out, node.values, node.places, node.others, node.out.size)]
+
+
+KERNELS = (
+    Kernel("route", Route, _route_gate, _route_plan),
+    Kernel("sample", Sample, _sample_gate, _sample_plan),
+    Kernel("take", Take, _take_gate, _take_plan),
+)

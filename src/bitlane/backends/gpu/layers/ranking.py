@@ -1,4 +1,4 @@
-"""Kernels that pick the best few: route and sample."""
+"""Kernels that pick the best few: route and sample, and take, which passes tokens on."""
 
 import math
 
@@ -54,7 +54,17 @@ def _plan_sample(node: ops.Sample, device: Gpu) -> list[Launch]:
     return [launch(kernel, (blocks, count), SAMPLE_THREADS, *operands, shared=shared)]
 
 
+def _gate_take(node: ops.Take, device: Gpu) -> Refusal | None:
+    return need_rows(node.out, node.values, node.places, node.others, dtypes=[I32])
+
+
+def _plan_take(node: ops.Take, device: Gpu) -> list[Launch]:
+    operands = node.out, node.values, node.places, node.others, node.out.size
+    return [launch(instance("layers/take.cu", "take", WARP), ceil_div(node.out.size, WARP), WARP, *operands)]
+
+
 KERNELS = (
     Kernel("route", ops.Route, _gate_route, _plan_route),
     Kernel("sample", ops.Sample, _gate_sample, _plan_sample),
+    Kernel("take", ops.Take, _gate_take, _plan_take),
 )

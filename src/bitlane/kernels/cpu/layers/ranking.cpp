@@ -82,8 +82,13 @@ void sample(Task task, i32* out, Rows<float> logits, const Draw* draws, i64 voca
   out[task.index] = draw_token(draws, task.index, logits[task.index], vocabulary);
 }
 
+void take_integers(Task, i32* out, const i32* values, const i32* places, const i32* others, i64 count) {
+  for (i64 i = 0; i < count; ++i) out[i] = places[i] < 0 ? others[i] : values[places[i]];
+}
+
 }  // namespace
 }  // namespace bitlane
 
 BL_ENTRY(route, bitlane::route)
 BL_ENTRY(sample, bitlane::sample)
+BL_ENTRY(take, bitlane::take_integers)
