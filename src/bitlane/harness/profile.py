@@ -26,23 +26,31 @@ class Span:
     seconds: float
 
 
-def profile(runner: Runner, tokens: int, depth: int) -> dict[str, list[Span]]:
-    """Of one step of each family, after `depth` tokens, which are rounded down to whole pages."""
+def profile(runner: Runner, tokens: int, depth: int, sequences: int = 1) -> dict[str, list[Span]]:
+    """Of one prompt's step and one of so many replies, after `depth` tokens, which are rounded down to whole pages."""
     random, depth = np.random.default_rng(0), depth // PAGE * PAGE
+    length = ceil_div(depth + tokens, PAGE)
 
-    def run(family: Family, position: int, rows: int) -> Kind:
-        span = batch.Span(position, rows, range(ceil_div(position + rows, PAGE)), source=int(position > 0), target=1)
-        runner.read(step := Step(family, spans=[span]), random.integers(runner.decoder.vocabulary, size=rows).tolist())
-        runner.choose([rows - 1], [Sampler().draw(position + rows)])
-        return runner.kind_of(step)
+    def run(family: Family, position: int, rows: int, count: int = 1) -> list[Kind]:
+        spans = [
+            batch.Span(position, rows, [page % runner.limits.pages for page in pages], slot * bool(position), slot)
+            for slot in range(1, count + 1)
+            for pages in [range((slot - 1) * length, slot * length)]
+        ]
+        step, ids = Step(family, spans=spans), random.integers(runner.decoder.vocabulary, size=rows * count)
+        runner.read(step, ids.tolist())
+        runner.choose(range(rows - 1, rows * count, rows), [Sampler().draw(position + rows)] * count)
+        return [runner.kind_of(step), runner.programs.fitting(None, count)]
 
-    def timed(family: Family, rows: int) -> list[Span]:  # a plain run comes first, which leaves its inputs in place
-        kinds = run(family, depth, rows), Kind(None, 1)
+    def timed(kinds: list[Kind]) -> list[Span]:  # a plain run came first, and left its inputs in place
         return [_span(item, seconds) for kind in kinds for item, seconds in runner.programs[kind].run_timed()]
 
     for position in range(0, depth, runner.micro_batch):
         run(Family.PREFILL, position, min(runner.micro_batch, depth - position))
-    return {"prefill": timed(Family.PREFILL, min(tokens, runner.micro_batch)), "decode": timed(Family.DECODE, 1)}
+    return {
+        "prefill": timed(run(Family.PREFILL, depth, min(tokens, runner.micro_batch))),
+        "decode": timed(run(Family.DECODE, depth, 1, sequences)),
+    }
 
 
 def _span(item: Placed | Transfer, seconds: float) -> Span:
