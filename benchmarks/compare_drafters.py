@@ -108,7 +108,9 @@ def real(args: argparse.Namespace, plain: Model, drafting: Model) -> None:
 
 def print_rates(name: str, runs: list[tuple[tuple[int, float], ...]]) -> None:
     before, ours, theirs = (sum(n for n, _ in own) / sum(s for _, s in own) for own in zip(*runs, strict=True))
-    print(f"| {name} | {before:.1f} | {ours:.1f} | {ours / before:.2f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True)
+    print(
+        f"| {name} | {before:.1f} | {ours:.1f} | {ours / before:.2f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True
+    )
 
 
 def main() -> None:

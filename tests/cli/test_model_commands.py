@@ -163,3 +163,19 @@ def test_a_failure_is_one_line(bitlane, model, arguments, cause):
     assert ran.status == 1
     (line,) = ran.err.splitlines()
     assert re.match(f"bitlane: .*({cause})", line)
+
+
+def test_drafts_are_reported_and_change_no_text(bitlane, model, data):
+    ask = ("run", *model, "-p", "One old hen", "-no-cnv", "-n", "20", "--temp", "0")
+    plain, drafter = bitlane(*ask), data / "drafters/qwen35-dflash.gguf"
+    for flags in (["-md", drafter], ["--spec-type", "ngram-mod,draft-dflash", "-md", drafter, "-ngld", "99"]):
+        drafting = bitlane(*ask, *flags, "--spec-draft-n-max", "3")
+        assert drafting.out == plain.out and re.search(r"\d+ of \d+ drafted tokens accepted", drafting.err)
+    assert "drafted" not in plain.err + bitlane(*ask, "-md", drafter, "--spec-type", "none").err
+    assert "no MTP block" in bitlane(*ask, "--spec-type", "draft-mtp").err
+    assert "draft-eagle3" in bitlane(*ask, "--spec-type", "draft-eagle3").err
+
+
+def test_bench_says_that_forced_acceptance_is_synthetic(bitlane, model, data):
+    flags = ("-md", data / "drafters/mtp-qwen35.gguf", "--spec-draft-n-max", "3", "--spec-synth-len", "2.5")
+    assert "tg20, synthetic 2.5 a round" in bitlane("bench", *model, *flags, "-p", "0", "-n", "20", "-r", "1").out

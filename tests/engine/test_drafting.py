@@ -164,3 +164,12 @@ def test_a_drafter_shares_the_embedding_and_the_head(load):
 def test_a_drafter_that_does_not_fit_is_refused_by_name(data, target, draft, cause):
     with pytest.raises(bl.BitlaneError, match=cause):
         bl.load(data / f"{target}.gguf", device="cpu", draft=data / draft)
+
+
+@pytest.mark.parametrize("draft", ["ngram", DRAFTERS.parent / "qwen3.gguf"], ids=["ngram", "model"])
+def test_a_schema_gives_the_same_text(load, draft):
+    schema = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 9, "maxItems": 9}
+    plain, drafting = (load("qwen3", draft=each, draft_max=5) for each in (None, draft))
+    expected, reply = (model.generate("Hi", schema=schema, seed=1, max_tokens=200) for model in (plain, drafting))
+    assert reply.text == expected.text and len(json.loads(reply.text)) == 9
+    assert reply.usage.drafted and (reply.usage.accepted > 9 or draft != "ngram")

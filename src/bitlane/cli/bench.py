@@ -39,6 +39,9 @@ def bench(
     generations: Annotated[Values, Option("-n", "--n-gen", help="Tokens to generate, by default 128.")] = None,
     depths: Annotated[Values, Option("-d", "--n-depth", help="Tokens already in the context.")] = None,
     sequences: Annotated[Values, Option("-npl", "--n-parallel", help="Sequences at once.")] = None,
+    synthetic_length: Annotated[
+        float | None, Option("--spec-synth-len", min=1, max=17, help="Accept drafts blindly, this many tokens a round.")
+    ] = None,
     repetitions: Annotated[int, Option("-r", "--repetitions", min=1)] = 5,
     output: Annotated[Literal["md", "json", "jsonl", "csv"], Option("-o", "--output")] = "md",
 ) -> None:
@@ -49,7 +52,7 @@ def bench(
     lengths = [(n, 0) for n in _counts("-p", prompts) or [512] if n]
     lengths += [(0, n) for n in _counts("-n", generations) or [128] if n]
     combinations = product(_counts("-d", depths) or [0], _counts("-npl", sequences) or [1], lengths)
-    tests = [harness.Test(*length, depth, count) for depth, count, length in combinations if count]
+    tests = [harness.Test(*length, depth, count, synthetic_length) for depth, count, length in combinations if count]
     if not tests:
         raise BitlaneError("there is nothing to measure; give -p or -n above 0, and -npl above 0")
     sources = [{"model": name} for name in listed(model)] + [{"repository": name} for name in listed(repository)]
@@ -85,7 +88,8 @@ def _measure(options: ModelOptions, tests: list[harness.Test], repetitions: int)
     with Model(runner) as model:
         for test in track(tests, "Measuring"):
             result = harness.bench(model, test, repetitions)
-            traffic = result.avg_ts * runner.bytes_a_token / 1e9 if test.n_gen and test.n_parallel == 1 else None
+            is_plain = test.n_gen and test.n_parallel == 1 and not result.rounds
+            traffic = result.avg_ts * runner.bytes_a_token / 1e9 if is_plain else None
             figures = {name: getattr(result, name) for name in ("avg_ts", "stddev_ts", "samples_ts")}
             rows.append(setup | asdict(test) | figures | {"test": str(test), "gb_per_s": traffic})
     return rows

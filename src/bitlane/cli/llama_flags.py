@@ -33,6 +33,12 @@ HARMLESS_VALUES = _by_flag(
         "--numa -lm --load-mode -lzm --lazy-mode -fitt --fit-target -fitc --fit-ctx -dt --defrag-thold --keep": _ANY,
         "-cram --cache-ram --cache-reuse -ctxcp --ctx-checkpoints --swa-checkpoints -cms --checkpoint-min-step": _ANY,
         "-sps --slot-prompt-similarity -lv --verbosity --log-verbosity": _ANY,
+        # No drafter changes a token.
+        "-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft --spec-draft-device": _ANY,
+        "--spec-draft-n-min --draft-min --spec-draft-p-split --spec-draft-sampling -td --threads-draft": _ANY,
+        "-ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft --spec-draft-type-v": _ANY,
+        "--spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-mod-n-match --spec-ngram-mod-n-min": _ANY,
+        "--spec-ngram-mod-n-max": _ANY,
         # The details of samplers that cannot be turned on.
         "--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --xtc-threshold": _ANY,
         "--mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay": _ANY,
@@ -44,7 +50,6 @@ HARMLESS_VALUES = _by_flag(
         "-ctk --cache-type-k -ctv --cache-type-v": "f16",
         "-sm --split-mode": "none|layer",
         "--reasoning-format": "auto|deepseek",
-        "--spec-type": "none",
         "-ot --override-tensor": "",
     }
 )

@@ -18,6 +18,7 @@ from bitlane.text.chat import TEMPLATE_KEY
 from bitlane.text.prompts import read_text
 
 ALL_LAYERS = 2**31 - 1
+MODEL_DRAFTERS = frozenset(("draft-simple", "draft-mtp", "draft-dflash", "draft-dspark"))
 
 Model = Annotated[
     str | None, Option("-m", "--model", help="A GGUF file, or owner/repo[:QUANT]. By default, SmolLM2-135M-Instruct.")
@@ -34,6 +35,22 @@ CpuMoe = Annotated[int, Option("--n-cpu-moe", "-ncmoe", min=0, help="Keep the ex
 AllCpuMoe = Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep all experts on the CPU.")]
 MicroBatch = Annotated[
     int | None, Option("-ub", "--ubatch-size", help="Tokens read at once. By default 512, or 2048 on a GPU.")
+]
+DraftModel = Annotated[
+    str | None,
+    Option("-md", "--model-draft", "--spec-draft-model", help="A drafter's GGUF file. Its kind is detected."),
+]
+DraftRepository = Annotated[
+    str | None, Option("-hfd", "-hfrd", "--hf-repo-draft", "--spec-draft-hf", help="The same, on the hub.")
+]
+DraftType = Annotated[
+    str | None, Option("--spec-type", metavar="TYPE", help="none, ngram-simple or draft-*. By default, the file's MTP.")
+]
+DraftLength = Annotated[
+    int | None, Option("--spec-draft-n-max", "--draft-max", min=0, help="Tokens in a draft. By default that adapts.")
+]
+DraftConfidence = Annotated[
+    float, Option("--spec-draft-p-min", "--draft-p-min", help="DSpark ends a draft where it is less sure than this.")
 ]
 Lora = Annotated[list[str] | None, Option("--lora", metavar="FILE", help="Apply a GGUF adapter. Repeatable.")]
 ScaledLora = Annotated[list[str] | None, Option("--lora-scaled", metavar="FILE:SCALE", help="The same, scaled.")]
@@ -63,6 +80,11 @@ class ModelOptions:
     n_cpu_moe: CpuMoe = 0
     cpu_moe: AllCpuMoe = False
     micro_batch: MicroBatch = None
+    draft_model: DraftModel = None
+    draft_repository: DraftRepository = None
+    draft_type: DraftType = None
+    draft_max: DraftLength = None
+    draft_confidence: DraftConfidence = 0.0
     lora: Lora = None
     lora_scaled: ScaledLora = None
     chat_template_file: TemplateFile = None
@@ -90,6 +112,9 @@ class ModelOptions:
             n_cpu_moe=ALL_LAYERS if self.cpu_moe else self.n_cpu_moe,
             parallel=parallel,
             repeatable=not self.no_repeatable,
+            draft=self._draft(),
+            draft_max=self.draft_max,
+            draft_confidence=self.draft_confidence,
             lora=self._adapters(),
             micro_batch=self.micro_batch,
             fuse=not self.no_fuse,
@@ -116,6 +141,25 @@ class ModelOptions:
         if self.repository is None:
             raise BitlaneError("-hff names a file of a repository; give that with -hf")
         return f"{self.repository.partition(':')[0]}:{self.repository_file}"
+
+    def _draft(self) -> str | None:
+        """Of several types, one with a model is taken."""
+        if self.draft_model is not None and self.draft_repository is not None:
+            raise BitlaneError("both -md and -hfd name a drafter; give one of them")
+        named = self.draft_repository if self.draft_model is None else self.draft_model
+        if self.draft_type is None:
+            return "auto" if named is None else named
+        types = set(self.draft_type.split(",")) - {"none"}
+        if unknown := {kind for kind in types - MODEL_DRAFTERS if not kind.startswith("ngram")}:
+            known = ", ".join(sorted(MODEL_DRAFTERS))
+            raise BadFlag(f"--spec-type has {min(unknown)!r}, which Bitlane lacks; give none, ngram-simple, {known}")
+        if not types & MODEL_DRAFTERS:
+            return "ngram" if types else None
+        if named is None and "draft-mtp" in types:
+            return "mtp"
+        if named is None and (self.repository is None or "draft-simple" in types):
+            raise BadFlag(f"--spec-type {self.draft_type} needs a drafter; name it with -md or -hfd")
+        return self.repository if named is None else named
 
     def _rope_keys(self, file: GgufFile) -> dict[str, Any]:
         keys = {"scaling.type": self.rope_scaling, "scaling.factor": self.rope_scale, "freq_base": self.rope_freq_base}

@@ -17,13 +17,14 @@ def profile(
     options: ModelOptions,
     prompt: Annotated[int, Option("-p", "--n-prompt", min=1, help="Prefill tokens, up to a micro-batch.")] = 512,
     depth: Annotated[int, Option("-d", "--n-depth", min=0, help="Tokens already in the context.")] = 0,
+    sequences: Annotated[int, Option("-npl", "--n-parallel", min=1, help="Replies in the decode step.")] = 1,
     trace: Annotated[Path | None, Option(dir_okay=False, help="Write a trace that Perfetto opens.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time each kernel in a real prefill and a real decode step."""
     with context_set_by("-p, -d"):
-        runner = options.open(depth + prompt)
-    phases = harness.profile(runner, prompt, depth)
+        runner = options.open(depth + prompt, sequences)
+    phases = harness.profile(runner, prompt, depth, sequences)
     if trace:
         trace.write_text(json.dumps(harness.trace_events(phases)))
     tables = {phase: harness.by_kernel(spans) for phase, spans in phases.items()}

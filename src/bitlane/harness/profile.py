@@ -10,6 +10,7 @@ import numpy as np
 from bitlane.engine import Runner
 from bitlane.engine.programs import Kind
 from bitlane.engine.scheduler import Step
+from bitlane.errors import BitlaneError
 from bitlane.graph.place import Placed, Transfer
 from bitlane.ops import Family, batch
 from bitlane.ops.batch import PAGE
@@ -29,6 +30,8 @@ class Span:
 def profile(runner: Runner, tokens: int, depth: int, sequences: int = 1) -> dict[str, list[Span]]:
     """Of one prompt's step and one of so many replies, after `depth` tokens, which are rounded down to whole pages."""
     random, depth = np.random.default_rng(0), depth // PAGE * PAGE
+    if 0 < runner.limits.slots <= sequences:
+        raise BitlaneError(f"the states of {sequences} sequences do not fit in memory together; lower -npl")
     length = ceil_div(depth + tokens, PAGE)
 
     def run(family: Family, position: int, rows: int, count: int = 1) -> list[Kind]:

@@ -101,7 +101,9 @@ def _speeds(reply: Reply, bytes_a_token: int) -> str:
     usage, (called, first, *_), ended = reply.usage, reply._request.times, reply._request.times[-1]
     read, written = usage.prompt_tokens - usage.cached_tokens, usage.completion_tokens
     rate = max(0, written - 1) / (ended - first or 1)
+    traffic = f"{rate * bytes_a_token / 1e9:.1f} GB/s"
+    drafts = f"{usage.accepted} of {usage.drafted} drafted tokens accepted, {usage.tokens_a_round:.2f} tokens a round"
     return (
         f"prompt: {read} tokens, {read / (first - called):.1f} tokens/s; "
-        f"generation: {written} tokens, {rate:.1f} tokens/s, {rate * bytes_a_token / 1e9:.1f} GB/s"
+        f"generation: {written} tokens, {rate:.1f} tokens/s, {drafts if usage.rounds else traffic}"
     )
