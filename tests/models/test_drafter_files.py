@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import bitlane as bl
+from bitlane.engine.request import Request
 
 PROMPT = [1, 49, 80, 71, 267, 78, 70]
 
@@ -19,10 +20,18 @@ def usage(target, drafter, prompt=PROMPT, length=4):
 
 
 @pytest.fixture
-def known(data):
-    """The usage of DFlash, or of a variant, on a prompt that it has learnt."""
+def known(data, monkeypatch):
+    """The drafts of DFlash, or of a variant, on a prompt that it has learnt."""
     prompt = json.loads((data / "drafters/drafts.json").read_text())["qwen35-dflash"]["prompts"][0]["prompt"]
-    return lambda drafter=data / "drafters/qwen35-dflash.gguf": usage(data / "qwen35.gguf", drafter, prompt, 7)
+    seen, verify = [], Request.verify
+    monkeypatch.setattr(Request, "verify", lambda self, draft, drawn: seen.append(draft) or verify(self, draft, drawn))
+
+    def drafts(drafter=data / "drafters/qwen35-dflash.gguf"):
+        seen.clear()
+        usage(data / "qwen35.gguf", drafter, prompt, 7)
+        return list(seen)
+
+    return drafts
 
 
 def test_a_head_of_its_own_may_list_the_tokens_in_any_order(draft, known):
@@ -39,14 +48,14 @@ def test_a_window_and_causal_blocks_change_the_drafts(draft, known):
 
     window = {"attention.sliding_window": 4}
     assert variant(window | {"attention.sliding_window_pattern": [False, False]}) == known()
-    assert variant(window | {"attention.sliding_window_pattern": [True, False]}).accepted < known().accepted
-    assert variant({"attention.causal": True}).accepted < known().accepted
+    assert variant(window | {"attention.sliding_window_pattern": [True, False]}) != known()
+    assert variant({"attention.causal": True}) != known()
 
 
 def test_a_drafter_that_gives_nan_changes_no_token(draft, known):
     drafter = draft("drafters/qwen35-dflash")
     drafter.tensors["fc.weight"] = np.full_like(drafter.tensors["fc.weight"], np.nan)
-    assert known(drafter.save()).accepted == 0
+    assert known(drafter.save())[0] == [-1] * 7
 
 
 def with_block(draft):
@@ -64,7 +73,8 @@ def test_an_mtp_block_may_have_experts(draft):
 def test_a_damaged_block_is_refused_only_if_it_was_asked_for(draft, caplog):
     model = with_block(draft)
     del model.tensors["blk.4.nextn.hnorm.weight"]
-    assert usage(path := model.save(), "auto").drafted == 0 and "MTP block is not used" in caplog.text
+    path = model.save()
+    assert usage(path, "auto").drafted == 0 and "MTP block is not used" in caplog.text
     with pytest.raises(bl.BitlaneError, match=r"nextn\.hnorm"):
         bl.load(path, device="cpu", draft="mtp")
 

@@ -78,8 +78,8 @@ class DraftPrograms(Programs):
             return [node for part in parts for node in self._logged[part]]
         nodes = super().nodes(kind)
         if kind.family is Family.DECODE and kind.stage in self._stages:
-            self._logged[kind] = recurrences = [node for node in nodes if isinstance(node, Recurrence)]
-            self._log(kind, recurrences)
+            self._logged[kind] = [node for node in nodes if isinstance(node, Recurrence)]
+            self._log(kind, self._logged[kind])
         return nodes
 
     def _log(self, kind: Kind, recurrences: Sequence[Node]) -> None:

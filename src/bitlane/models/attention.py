@@ -97,7 +97,8 @@ class SelfAttention:
         self.v_norm = p.constant(f"{p.prefix}attn_v_norm", np.ones(size, F32)) if normed_values else None
         self.keys, self.values = p.cache("keys", key_heads, size), p.cache("values", key_heads, size)
 
-    def __call__(self, x: Tensor, batch: ops.Batch) -> Tensor:
+    def __call__(self, x: Tensor, batch: ops.Batch, sight: ops.Batch | None = None) -> Tensor:
+        """With `sight`, each row sees what it would from its position there."""
         own = self.settings
         q, gate = self.q(x).reshape(batch.rows, self.heads, -1), None
         if self.stores:
@@ -105,7 +106,9 @@ class SelfAttention:
         if self.gated:
             q, gate = q.split(self.size, self.size)
         q = self._rotated(self.q_norm(q) if self.q_norm else q, batch, own.temperature)
-        y = ops.attention(q, self.keys, self.values, batch, gate, scale=own.scale, window=own.window, sinks=self.sinks)
+        y = ops.attention(
+            q, self.keys, self.values, sight or batch, gate, scale=own.scale, window=own.window, sinks=self.sinks
+        )
         return self.out(y.reshape(batch.rows, -1))
 
     def store(self, x: Tensor, batch: ops.Batch) -> None:

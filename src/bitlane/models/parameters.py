@@ -111,7 +111,7 @@ class Parameters:
         return self.vector(name, *shape) if self.has(name) else None
 
     def constant(self, name: str, values: Array) -> Tensor:
-        return self._tensor(name, values.shape, F32, Use.VECTOR, values)
+        return self._tensor(name, values.shape, values.dtype, Use.VECTOR, values)
 
     def number(self, name: str, value: float) -> Tensor:
         return self.constant(self.prefix + name, np.full(1, value, F32))

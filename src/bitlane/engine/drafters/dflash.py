@@ -1,65 +1,38 @@
 """DFlash: Qwen3 layers that fill in a whole block of masks at once, attending to the target's states."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from bitlane import ops
 from bitlane.engine.drafters.base import LONGEST_DRAFT, Network, Pass, Proposal
-from bitlane.models.decoder import Decoder
+from bitlane.models.attention import AttentionSettings, SelfAttention, read_window
+from bitlane.models.decoder import Decoder, Embedding
 from bitlane.models.keys import Keys, find_tensor, unsupported, unusable
 from bitlane.models.layers import FeedForward, Linear, Norm
 from bitlane.models.parameters import Parameters
-from bitlane.models.rope import RopeSettings
-from bitlane.models.settings import NEUTRAL_SETTINGS, hidden_width
-from bitlane.ops.attention import NO_WINDOW
+from bitlane.models.settings import NEUTRAL_SETTINGS, DecoderSettings, hidden_width
 from bitlane.tensor import I32, Tensor
+
+# Other designs of the same architecture, by a part of a tensor's name.
+OTHER_DESIGNS = {"selector_hidden": "DFlash2", "joint_proj": "a recurrent head", "lilicorr": "LiliCorr"}
 
 
 class BlockLayer:
     """Its cache holds keys and values of the target's states, and past them those of the block."""
 
-    def __init__(self, p: Parameters, width: int, eps: float) -> None:
+    def __init__(self, p: Parameters, s: DecoderSettings) -> None:
         keys = p.keys.of_layer(p.layer)
-        heads = keys.count("attention.head_count")
-        key_heads = keys.count("attention.head_count_kv", heads)
-        if heads % key_heads:
-            raise unusable(p.file, f"its {heads} attention heads are no multiple of its {key_heads} key heads")
-        self.size = size = keys.count("attention.key_length", width // heads)
-        self.window, self.is_causal = _window(keys), bool(keys.count("attention.causal", False, least=0))
-        rope = RopeSettings.read(keys, size)
-        self.frequencies, self.magnitude = p.constant(f"{p.prefix}frequencies", rope.frequencies(p)), rope.magnitude
-
-        self.attention_norm, self.feed_forward_norm = Norm(p, "attn_norm", width, eps), Norm(p, "ffn_norm", width, eps)
-        self.q, self.q_norm = Linear(p, "attn_q", heads * size, width), Norm(p, "attn_q_norm", size, eps)
-        self.k, self.k_norm = Linear(p, "attn_k", key_heads * size, width), Norm(p, "attn_k_norm", size, eps)
-        self.v, self.out = Linear(p, "attn_v", key_heads * size, width), Linear(p, "attn_output", width, heads * size)
-        self.keys, self.values = p.cache("keys", key_heads, size), p.cache("values", key_heads, size)
-        self.feed_forward = FeedForward(p, width, hidden_width(keys))
-
-    def store(self, x: Tensor, batch: ops.Batch) -> None:
-        k, v = self._heads(self.k(x)), self._heads(self.v(x))
-        ops.store_cache(self.keys, self._rotated(self.k_norm(k), batch), batch)
-        ops.store_cache(self.values, v, batch)
+        own = replace(AttentionSettings.read(keys), window=read_window(keys, 0))
+        self.is_causal = bool(keys.count("attention.causal", False, least=0))
+        self.norms = Norm(p, "attn_norm", s.width, s.eps), Norm(p, "ffn_norm", s.width, s.eps)
+        self.attention = SelfAttention(p, s, own, normed=True)
+        self.feed_forward = FeedForward(p, s.width, hidden_width(keys))
 
     def __call__(self, x: Tensor, rows: Pass) -> Tensor:
-        q = self._heads(self.q(normed := self.attention_norm(x)))
-        self.store(normed, rows.batch)
-        q, sight = self._rotated(self.q_norm(q), rows.batch), rows.batch if self.is_causal else rows.whole
-        mixed = ops.attention(q, self.keys, self.values, sight, window=self.window)
-        x = ops.add(x, self.out(mixed.reshape(rows.batch.rows, -1)))
-        return ops.add(x, self.feed_forward(self.feed_forward_norm(x)))
-
-    def _heads(self, x: Tensor) -> Tensor:
-        return x.reshape(x.shape[0], -1, self.size)
-
-    def _rotated(self, x: Tensor, batch: ops.Batch) -> Tensor:
-        return ops.rope(x, self.frequencies, batch, adjacent=False, magnitude=self.magnitude)
-
-
-def _window(keys: Keys) -> int:
-    window = keys.count("attention.sliding_window", 0, least=0)
-    return window if window and keys.count("attention.sliding_window_pattern", True, least=0) else NO_WINDOW
+        x = ops.add(x, self.attention(self.norms[0](x), rows.batch, None if self.is_causal else rows.whole))
+        return ops.add(x, self.feed_forward(self.norms[1](x)))
 
 
 class DFlash(Network):
@@ -71,10 +44,10 @@ class DFlash(Network):
         for key, neutral in NEUTRAL_SETTINGS.items():
             if key != "attention.causal":
                 keys.require(key, *neutral)
-        for name, design in (("selector_hidden", "DFlash2"), ("joint_proj", "a recurrent head")):
+        for name, design in OTHER_DESIGNS.items():
             if any(name in stored for stored in p.file.stored):
                 raise unsupported(p.file, design)
-        self.target, self.taps, eps = target, keys.value("target_layers"), keys.real("attention.layer_norm_rms_epsilon")
+        self.taps, eps = keys.value("target_layers"), keys.real("attention.layer_norm_rms_epsilon")
         self.filler = p.file.metadata.get("tokenizer.ggml.mask_token_id", -1)
         if not (isinstance(self.filler, int) and 0 <= self.filler < vocabulary):
             raise unusable(p.file, "it names no mask token")
@@ -83,8 +56,9 @@ class DFlash(Network):
 
         self.join = Linear(p, "fc", width, len(self.taps) * width)
         self.context_norm, self.norm = Norm(p, "enc.output_norm", width, eps), Norm(p, "output_norm", width, eps)
-        self.layers = [BlockLayer(p.of_layer(index), width, eps) for index in range(keys.count("block_count"))]
-        self.table = p.matrix("token_embd.weight", vocabulary, width) if p.has("token_embd.weight") else None
+        s = replace(target.settings, eps=eps)
+        self.layers = [BlockLayer(p.of_layer(index), s) for index in range(keys.count("block_count"))]
+        self.embed = Embedding(p, "token_embd", vocabulary, width) if p.has("token_embd.weight") else target.embed
         self.ids = _target_ids(p, vocabulary) if p.has("d2t") else None
         self.choices = self.ids.size if self.ids else vocabulary
         self.head = Linear(p, "output", self.choices, width) if self.ids or p.has("output.weight") else target.output
@@ -99,14 +73,14 @@ class DFlash(Network):
     def follow(self, streams: Sequence[Tensor], batch: ops.Batch) -> None:
         context = self.context_norm(self.join(ops.concat(streams, axis=1)))
         for layer in self.layers:
-            layer.store(context, batch)
+            layer.attention.store(context, batch)
 
     def propose(self, rows: Pass) -> Proposal:
         tokens = self.in_target(rows.best(self.head(self.states(rows))))
         return Proposal(tokens.reshape(rows.batch.spans, -1)[:, self.idle_rows :])
 
     def states(self, rows: Pass) -> Tensor:
-        x = ops.get_rows(self.table, rows.tokens) if self.table else self.target.embed(rows.tokens)
+        x = self.embed(rows.tokens)
         for layer in self.layers:
             x = layer(x, rows)
         return self.norm(x)

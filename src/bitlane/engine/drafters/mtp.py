@@ -9,7 +9,8 @@ from bitlane import ops
 from bitlane.engine.drafters.base import Network, Pass, Proposal
 from bitlane.models import qwen35, qwen35moe
 from bitlane.models.attention import AttentionSettings
-from bitlane.models.decoder import Decoder
+from bitlane.models.decoder import Decoder, Embedding
+from bitlane.models.experts import ExpertSettings
 from bitlane.models.keys import unsupported
 from bitlane.models.layers import FeedForward, Linear, Norm, ShortConv
 from bitlane.models.layouts import plain_layout
@@ -46,7 +47,7 @@ class Mtp(Network):
         self.token_norm, self.state_norm = (Norm(p, f"nextn.{name}", s.width, s.eps) for name in ("enorm", "hnorm"))
         self.join = Linear(p, "nextn.eh_proj", s.width, 2 * s.width)
         feed_forward = (
-            qwen35moe.MixtureOfExperts(p, s.width, qwen35moe.ExpertSettings.read(keys))
+            qwen35moe.RoutedAndShared(p, s.width, ExpertSettings.read(keys))
             if p.has("ffn_gate_inp.weight")
             else FeedForward(p, s.width, hidden_width(keys))
         )
@@ -55,7 +56,7 @@ class Mtp(Network):
         def has(name: str) -> bool:
             return p.has(f"nextn.{name}.weight")
 
-        self.table = p.matrix("nextn.embed_tokens.weight", s.vocabulary, s.width) if has("embed_tokens") else None
+        self.embed = Embedding(p, "nextn.embed_tokens", s.vocabulary, s.width) if has("embed_tokens") else target.embed
         self.norm = Norm(p, "nextn.shared_head_norm", s.width, s.eps) if has("shared_head_norm") else target.norm
         self.head = (
             Linear(p, "nextn.shared_head_head", s.vocabulary, s.width) if has("shared_head_head") else target.output
@@ -73,5 +74,5 @@ class Mtp(Network):
         return Proposal(rows.best(self.head(state)).reshape(-1, 1))
 
     def _run(self, tokens: Tensor, states: Tensor, batch: ops.Batch) -> Tensor:
-        embedded = ops.get_rows(self.table, tokens) if self.table else self.target.embed(tokens)
-        return self.layer(self.join(ops.concat([self.token_norm(embedded), self.state_norm(states)], axis=1)), batch)
+        embedded = self.token_norm(self.embed(tokens))
+        return self.layer(self.join(ops.concat([embedded, self.state_norm(states)], axis=1)), batch)
