@@ -80,7 +80,8 @@ def random_tokens(model: Model, length: int, seed: int | Generator | None = None
 def bench(model: Model, test: Test, repetitions: int, seed: int | None = None) -> Result:
     """With a seed, which a model must not be given twice, the runs read the same tokens."""
     limits = model._runner.limits
-    if limits.pages * PAGE < test.n_parallel * round_up(test.context, PAGE) or 0 < limits.slots <= test.n_parallel:
+    most = min(limits.parallel, limits.pages * PAGE // round_up(test.context, PAGE), (limits.slots or math.inf) - 1)
+    if test.n_parallel > most:
         raise BitlaneError(f"the sequences of {test} do not fit in memory together; lower -npl or -d")
     if test.synthetic_length and not model._runner.drafter:
         raise BitlaneError("--spec-synth-len needs a drafter; give one with -md")
