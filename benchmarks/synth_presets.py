@@ -25,9 +25,14 @@ class Preset:
     global_kv_heads: int = 0  # Gemma 4's, if its global layers have fewer, whose keys are then their values too
     layer_input: int = 0
     caches: int = 1000  # later layers share those of the first so many
+    predicts: bool = False  # an MTP block follows the layers
+    target: str = ""  # a drafter's architecture
+    taps: tuple[int, ...] = ()
+    block: int = 0
+    rank: int = 0  # DSpark's
 
 
-# Without their next-token-prediction blocks.
+# Without their next-token-prediction blocks, which those named -mtp have.
 PRESETS = {
     "qwen3moe-30b-a3b": Preset("qwen3moe", 48, 2048, 151936, 0, 32, 4, 128, 128, 8, 768, tied=False),
     "qwen35-0.8b": Preset("qwen35", 24, 1024, 248320, 3584, 8, 2, 256, v_heads=16),
@@ -45,6 +50,13 @@ PRESETS = {
     "zamba-7b": Preset("zamba", 76, 3712, 32000, 14848, 16, 16, 464),
     "blackmamba-2.8b": Preset("blackmamba", 36, 1472, 50304, experts=8, used=1, expert_ff=3872),
 }
+PRESETS |= {f"{name}-mtp": replace(p, predicts=True) for name, p in PRESETS.items() if p.arch.startswith("qwen35")}
+PRESETS["qwen35-4b-dflash"] = Preset(
+    "dflash", 6, 2560, 248320, 9216, 32, 8, 128, window=4096, target="qwen35", taps=tuple(range(2, 32, 4)), block=16
+)
+PRESETS["lfm2.5-2.6b-dspark"] = Preset(
+    "dflash", 5, 2048, 128000, 6144, 32, 8, 64, target="lfm2", taps=(3, 10, 18, 22, 28), block=9, rank=256
+)
 GDN_HEAD, GDN_K_HEADS = 128, 16
 LFM2_ATTENTION_LAYERS, LFM2_CONV = (2, 5, 9, 13, 17, 21, 24, 27), 3
 SSM_CONV, MAMBA_STATE = 4, 16
@@ -139,7 +151,7 @@ def mamba_keys(p: Preset, groups: int = 0) -> Keys:
 
 
 def common_keys(p: Preset) -> Keys:
-    keys: Keys = {"vocab_size": p.vocab, "block_count": p.layers, "embedding_length": p.embd}
+    keys: Keys = {"vocab_size": p.vocab, "block_count": p.layers + p.predicts, "embedding_length": p.embd}
     keys |= {"feed_forward_length": p.ff or p.expert_ff, "attention.head_count": p.heads}
     if p.heads:
         keys |= {
@@ -183,6 +195,7 @@ def qwen35_layer(p: Preset, index: int) -> Iterator[Tensor]:
 def qwen35_keys(p: Preset) -> Keys:
     rope = {"rope.freq_base": 1e7, "rope.dimension_count": p.head // 4, "rope.dimension_sections": [11, 11, 10, 0]}
     ssm = ssm_keys(p.v_heads * GDN_HEAD, GDN_HEAD, p.v_heads, GDN_K_HEADS) | {"full_attention_interval": 4}
+    ssm |= {"nextn_predict_layers": 1} if p.predicts else {}
     return rope | ssm | ({"expert_shared_feed_forward_length": p.ff} if p.experts else {})
 
 
@@ -314,6 +327,27 @@ def blackmamba_keys(p: Preset) -> Keys:
     return mamba_keys(p) | {"feed_forward_length": [index % 2 * p.expert_ff for index in range(p.layers)]}
 
 
+def prediction_block(p: Preset) -> Iterator[Tensor]:
+    yield from (norm(f"nextn.{name}", p.embd) for name in ("enorm", "hnorm", "shared_head_norm"))
+    yield from (matrix("nextn.eh_proj", p.embd, 2 * p.embd), *qwen35_layer(p, 3))
+
+
+def dflash_layer(p: Preset, index: int) -> Iterator[Tensor]:
+    yield from (*attention(p), norm("ffn_norm", p.embd), *feed_forward(p))
+
+
+def dflash_others(p: Preset) -> Iterator[Tensor]:
+    yield from (matrix("fc", p.embd, len(p.taps) * p.embd), norm("enc.output_norm", p.embd))
+    if p.rank:
+        yield from (matrix("markov_w1", p.vocab, p.rank), matrix("markov_w2", p.vocab, p.rank))
+        yield from (f32_matrix("conf_proj", 1, p.embd + p.rank), bias("conf_proj", 1))
+
+
+def dflash_keys(p: Preset) -> Keys:
+    pattern = {"attention.sliding_window_pattern": [index < p.layers - 1 for index in range(p.layers)]}
+    return {"rope.freq_base": 1e7, "block_size": p.block, "target_layers": list(p.taps)} | (pattern if p.window else {})
+
+
 class Architecture(NamedTuple):
     layer: Callable[[Preset, int], Iterator[Tensor]]
     keys: Callable[[Preset], Keys]
@@ -331,6 +365,7 @@ ARCHITECTURES = {
     "gpt-oss": Architecture(gpt_oss_layer, gpt_oss_keys, "gpt-4o", 131072, 1e-5),
     "nemotron_h_moe": Architecture(nemotron_layer, nemotron_keys, "pixtral", 262144, 1e-5),
     "lfm2": Architecture(lfm2_layer, lfm2_keys, "lfm2", 128000, 1e-5),
+    "dflash": Architecture(dflash_layer, dflash_keys, "", 128000, 1e-6, dflash_others),
     "mamba": Architecture(lambda p, _: mamba(p), mamba_keys, "olmo", 2**20, 1e-5),
     "zamba": Architecture(zamba_layer, zamba_keys, "olmo", 4096, 1e-5),
     "blackmamba": Architecture(
@@ -340,13 +375,15 @@ ARCHITECTURES = {
 
 
 def tensors(p: Preset) -> Iterator[Tensor]:
-    yield matrix("token_embd", p.vocab, p.embd)
+    if not p.target:
+        yield matrix("token_embd", p.vocab, p.embd)
     yield norm("token_embd_norm" if p.arch == "lfm2" else "output_norm", p.embd)
     if not p.tied:
         yield matrix("output", p.vocab, p.embd)
     yield from ARCHITECTURES[p.arch].others(p)
-    for index in range(p.layers):
-        for t in (norm("attn_norm", p.embd), *ARCHITECTURES[p.arch].layer(p, index)):
+    for index in range(p.layers + p.predicts):
+        layer = ARCHITECTURES[p.arch].layer(p, index) if index < p.layers else prediction_block(p)
+        for t in (norm("attn_norm", p.embd), *layer):
             yield replace(t, name=f"blk.{index}.{t.name}")
 
 

@@ -66,6 +66,17 @@ def test_a_file_runs_as_the_definitions_do(tmp_path, preset):
     assert nmse(ours, expected) < 6e-3
 
 
+@pytest.mark.parametrize(
+    ("target", "drafter"),
+    [("qwen35moe-35b-a3b-mtp", None), ("qwen35-4b", "qwen35-4b-dflash"), ("lfm2.5-2.6b", "lfm2.5-2.6b-dspark")],
+)
+def test_a_drafter_fits_its_model(tmp_path, target, drafter):
+    for preset in filter(None, (target, drafter)):
+        synth.write(f"small-{preset}", "Q8_0", tmp_path / preset, layers=None if drafter else 4)
+    settings = Settings(device="cpu", context=16, draft=tmp_path / drafter if drafter else "auto", draft_max=3)
+    assert Model(open_runner(tmp_path / target, settings)).generate([1], max_tokens=5).usage.drafted >= 3
+
+
 def test_the_seed_decides_the_weights(tmp_path):
     contents = []
     for seed in (1, 1, 2):
