@@ -19,7 +19,7 @@ class Pretence:
     def __init__(self, limits):
         self.scheduler, self.limits = Scheduler(limits), limits
         # Each holds a hash of the tokens so far, and whether prefill read them all.
-        self.cells, self.states = {}, {FRESH: (0, True)}
+        self.cells, self.window_cells, self.states = {}, {}, {FRESH: (0, True)}
         self.live, self.choosing, self.rows_read = [], [], 0
 
     def add(self, tokens, more, **options):
@@ -60,7 +60,9 @@ class Pretence:
         written = [slot for span in step.spans for _, slot in (*span.checkpoints, (0, span.target))]
         for span in step.spans:
             last = (span.position + span.length - 1) // PAGE
-            assert all(cache.pages.holders(page) == 1 for page in span.pages[span.position // PAGE : last + 1])
+            own = slice(span.position // PAGE, last + 1)
+            assert all(cache.pages.pool.holders(page) == 1 for page in span.pages[own])
+            assert all(cache.windows.pages.pool.holders(page) == 1 for page in span.window_pages[own])
             if step.family is Family.PREFILL and span.position % PAGE:
                 assert span.position // PAGE == last and not span.checkpoints
             assert not limits.slots or span.source == span.target or span.source not in written
@@ -74,6 +76,10 @@ class Pretence:
         cell = lambda position: (span.pages[position // PAGE], position % PAGE)  # noqa: E731
         seen = [*range(0, span.position, 29), *range(span.position)[-1:]]
         past = [(self.cells[cell(position)], position + 1) for position in seen]
+        window_cell = lambda position: (span.window_pages[position // PAGE], position % PAGE)  # noqa: E731
+        if self.limits.window_pages:
+            in_reach = [position for position in seen if position // PAGE >= span.position // PAGE - self.limits.reach]
+            past += [(self.window_cells[window_cell(position)], position + 1) for position in in_reach]
         past += [(self.states[span.source], span.position)] if self.limits.slots else []
         assert all(held == hashes[length] for (held, _), length in past)
         if sequence.repeatable:
@@ -82,6 +88,8 @@ class Pretence:
         prefilled = is_prefill and all(prefilled for (_, prefilled), _ in past)
         for position in range(span.position, span.position + span.length):
             self.cells[cell(position)] = hashes[position + 1], prefilled
+            if self.limits.window_pages:
+                self.window_cells[window_cell(position)] = hashes[position + 1], prefilled
         for rows, slot in (*span.checkpoints, (span.length, span.target)) if self.limits.slots else ():
             self.states[slot] = hashes[span.position + rows], prefilled
         self.rows_read += span.length
@@ -89,9 +97,14 @@ class Pretence:
     def check_holders(self):
         """Each page and slot has exactly the holders that it counts."""
         cache, running = self.scheduler.cache, self.scheduler.running
-        pages = Counter([*cache._key_of, *(page for sequence in running for page in sequence.pages)])
-        assert pages == cache.pages._holders and len(pages) + cache.pages.free == self.limits.pages
-        assert cache.spare_pages() == self.limits.pages - len({page for sequence in running for page in sequence.pages})
+        pools = [(cache.pages, self.limits.pages, [page for sequence in running for page in sequence.pages])]
+        if cache.windows:
+            held = [page for s in running for page in s.window_pages[max(0, s.read // PAGE - self.limits.reach) :]]
+            pools.append((cache.windows.pages, self.limits.window_pages, held))
+        for cached, count, held in pools:
+            pages = Counter([*cached.page_at.values(), *held])
+            assert pages == cached.pool._holders and len(pages) + cached.pool.free == count
+            assert cached.spare() == count - len(set(held))
         if cache.states:
             kept = [slot for queue in cache._marked.values() for slot in queue.values()]
             slots = Counter([*kept, *(sequence.state for sequence in running if sequence.state != FRESH)])
@@ -106,7 +119,9 @@ def test_every_request_ends_and_nothing_leaks_or_is_written_while_shared(seed):
     rng, context = random.Random(seed), 6 * PAGE
     rows = rng.choice([5, 37, 64, 200, 512])
     pools = context // PAGE + rng.choice([0, 1, 4, 30]), rng.choice([0, 2, 3, 6, 30])
-    device = Pretence(Limits(rng.choice([1, 2, 5, 20]), rows, min(rows, rng.choice([64, 512])), *pools))
+    reach = seed // 3 % 3
+    windows = (reach + rng.choice([2, 3, 8, 30]), reach) if seed % 3 == 0 else ()
+    device = Pretence(Limits(rng.choice([1, 2, 5, 20]), rows, min(rows, rng.choice([64, 512])), *pools, *windows))
     pasts, finishing = [[rng.randrange(3) for _ in range(context)]], []
 
     def meddle():
@@ -135,7 +150,24 @@ def test_every_request_ends_and_nothing_leaks_or_is_written_while_shared(seed):
     device.check_holders()
     assert all(len(sequence.tokens) == sequence.limit for sequence in finishing)
     assert not (device.live or device.scheduler.running or device.scheduler.waiting)
-    assert device.scheduler.cache.spare_pages() == device.limits.pages
+    assert device.scheduler.cache.pages.spare() == device.limits.pages
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_window_resumes_at_the_end_of_a_prompt_after_a_long_reply(repeatable):
+    device, prompt = Pretence(Limits(1, 512, 512, 100, 0, window_pages=12, reach=4)), [1, 2, 0] * 700
+    device.add(list(prompt), 1500, repeatable=repeatable)
+    device.drain()
+    turn = device.add([*prompt[:-5], *[2] * 40], 1, repeatable=repeatable)
+    device.drain()
+    assert turn.resumed == 2048
+
+
+def test_a_window_resumes_where_prompts_have_parted_before():
+    device, system = Pretence(Limits(1, 512, 512, 200, 0, window_pages=24, reach=4)), [1] * 700
+    turns = [device.add([*system, *[token] * 3000], 1) for token in (2, 3, 4)]
+    device.drain()
+    assert [turn.resumed for turn in turns] == [0, 0, 640]
 
 
 def test_a_long_prompt_takes_turns_with_replies():

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bitlane.backends import Device
-from bitlane.engine.prefix_cache import WAYPOINTS
+from bitlane.engine.prefix_cache import WAYPOINT_REACH, WAYPOINTS
 from bitlane.engine.scheduler import checkpoints_for
 from bitlane.engine.settings import Settings
 from bitlane.errors import OutOfMemory
@@ -22,6 +22,7 @@ GPU_PARALLEL, CPU_PARALLEL = 64, 16  # by default, if their states fit
 POOL_SHARE, ASKED_POOL_SHARE, STATES_OF_POOL = 1 / 4, 3 / 4, 2 / 3
 MOST_POOL_TOKENS = 2**21
 KEPT_SLOTS = 1 + WAYPOINTS + 3  # beside the sequences' own: FRESH, and one chat's waypoints and landmarks
+WINDOW_STEP = 512  # tokens of a prompt that the least pool for windows lets a step read
 GPU_DRAFT_ROWS, CPU_DRAFT_ROWS = 64, 32  # that a decode step with drafts may have, at least
 LOGGED_ACTIVATIONS = 3  # for each channel of a recurrent state, to replay a row
 LOGIT_ROWS = 64  # at least
@@ -46,6 +47,7 @@ class Budget:
     parallel: int = 1
     pool_tokens: int = 0  # a context is the least
     slots: int = KEPT_SLOTS + 1
+    wanted_window_pages: int = 0  # one sequence's are the least
     widens: bool = False  # the weights on the host that are faster for it
 
     @property
@@ -55,6 +57,24 @@ class Budget:
     @property
     def pages(self) -> int:
         return ceil_div(max(self.context, self.pool_tokens), PAGE)
+
+    @property
+    def reach(self) -> int:
+        return max(need.reach for need in self.needs)
+
+    @property
+    def window_pages(self) -> int:
+        least = min(ceil_div(self.context, PAGE), self.reach + WINDOW_STEP // PAGE)
+        return max(least, min(self.pages, self.wanted_window_pages)) * self.has(Use.WINDOW)
+
+    @property
+    def counts(self) -> dict[Use, int]:
+        """Of pages and of slots."""
+        return {Use.CACHE: self.pages, Use.WINDOW: self.window_pages, Use.STATE: self.slots}
+
+    @property
+    def has_cache(self) -> bool:
+        return self.has(Use.CACHE) or self.has(Use.WINDOW)
 
     @property
     def decode_rows(self) -> int:
@@ -81,7 +101,7 @@ class Budget:
         here = {need.identity: need for need in self.needs if self.device_of(need) is device}.values()
         if not here:
             return 0
-        counts = {Use.CACHE: self.pages, Use.STATE: self.slots}
+        counts = self.counts
         held = sum((self.widened_bytes(need) or _bytes_of(need, device)) * counts.get(need.use, 1) for need in here)
         widest = max(need.operand.shape[-1] for need in here)
         floats = LIVE_ACTIVATIONS * min(self.micro_batch, self.context) * widest
@@ -106,7 +126,7 @@ def fit(wanted: Budget, settings: Settings) -> Budget:
     """Shorten the context, and then move layers to the CPU, as far as `settings` leave them open."""
     free = {device: device.free_memory() for device in (wanted.gpu, wanted.host) if device}
     budget = wanted
-    if settings.context is None and wanted.has(Use.CACHE):
+    if settings.context is None and wanted.has_cache:
         *longer, budget = (replace(wanted, context=min(context, wanted.context)) for context in DEFAULT_CONTEXTS)
         halfway = {device: (budget.bytes_on(device) + room) / 2 for device, room in free.items()}
         budget = next((b for b in longer if all(b.bytes_on(d) <= room for d, room in halfway.items())), budget)
@@ -145,10 +165,22 @@ def _with_pools(budget: Budget, settings: Settings, spare: dict[Device, int]) ->
     slots = budget.slots + grow(Use.STATE, 1 + parallel + checkpoints_for(parallel) - budget.slots, STATES_OF_POOL)
     parallel = int(settings.parallel or min(parallel, slots - KEPT_SLOTS))
     wanted_pages = min(parallel * budget.pages, max(budget.pages, MOST_POOL_TOKENS // PAGE))
+    most_window_pages = min(_wanted_window_pages(budget, parallel), wanted_pages) * budget.has(Use.WINDOW)
+    window_pages = budget.window_pages + grow(Use.WINDOW, most_window_pages - budget.window_pages, STATES_OF_POOL)
     tokens = (budget.pages + grow(Use.CACHE, wanted_pages - budget.pages, 1)) * PAGE
     return replace(
-        budget, parallel=parallel, pool_tokens=settings.pool_tokens or tokens, slots=settings.state_slots or slots
+        budget,
+        parallel=parallel,
+        pool_tokens=settings.pool_tokens or tokens,
+        slots=settings.state_slots or slots,
+        wanted_window_pages=window_pages,
     )
+
+
+def _wanted_window_pages(budget: Budget, parallel: int) -> int:
+    """For each sequence, its own window and the one at its prompt's end. With several, some of the way there too."""
+    kept = 2 * (budget.reach + 2) * parallel + WAYPOINT_REACH // PAGE * (parallel > 1)
+    return max(kept, budget.reach + ceil_div(budget.micro_batch, PAGE))
 
 
 def remedy(device: Device) -> str:

@@ -135,7 +135,7 @@ class DraftPrograms(Programs):
         results = self._confidences.shape[1] if is_block else 1  # of a sequence, in a pass
         for done in range(0, max(span.length for span in spans) - 1, results):
             header, own, first = [NOWHERE] * self._header_size(count), [], 0
-            for index, (position, length, pages, source, target, _) in enumerate(spans):
+            for index, (position, length, pages, source, target, *_) in enumerate(spans):
                 if (wanted := min(results, length - 1 - done)) > 0:
                     header[index * block] = first + done
                     start = count * block + first + done + 1

@@ -1,11 +1,14 @@
 """Pages and recurrent states that later prompts may start from, under the digest of all the tokens up to their end."""
 
 from collections import OrderedDict
+from collections.abc import Container
 from enum import Enum, auto
 from typing import NamedTuple
 
+from bitlane.engine.cached_pages import CachedPages, Key
 from bitlane.engine.pool import Pool
 from bitlane.engine.sequence import Sequence
+from bitlane.engine.windows import Windows
 from bitlane.ops.batch import FRESH, PAGE
 
 WAYPOINT_SPACING, WAYPOINT_REACH = 512, 4096  # an edit within the reach reads at most the spacing again
@@ -19,13 +22,9 @@ class Mark(Enum):
     LANDMARK = auto()  # where prompts part: near the end of a prompt or a reply, and where one left another
 
 
-class Key(NamedTuple):
-    digest: bytes
-    only_prefilled: bool
-
-
 class Match(NamedTuple):
     pages: list[int]  # to start from
+    window_keys: list[Key]  # of the windowed layers' pages that are then in reach
     state: int  # the one after them
     only_prefilled: bool
     shared: int  # tokens that an earlier sequence had too, with or without a state
@@ -34,63 +33,45 @@ class Match(NamedTuple):
 class PrefixCache:
     """It holds what it lists, and gives up the least recently used when the pools run out."""
 
-    def __init__(self, pages: Pool, states: Pool | None) -> None:
-        self.pages, self.states = pages, states
-        self._page_at: dict[Key, int] = {}
-        self._key_of: dict[int, Key] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # pages that nothing else holds
+    def __init__(self, pages: CachedPages, windows: Windows | None, states: Pool | None) -> None:
+        self.pages, self.windows, self.states = pages, windows, states
         self._marked: dict[Mark, OrderedDict[Key, int]] = {mark: OrderedDict() for mark in Mark}
 
     def match(self, sequence: Sequence) -> Match:
-        """The last token of the prefill is always read, for its logits."""
+        """The longest prefix that has its pages, those of its window, and its state.
+
+        The last token of the prefill is always read, for its logits.
+        """
         kinds = (True,) if sequence.repeatable else (True, False)
-        pages: list[int] = []
-        resumed, state, only_prefilled, pages_prefilled = 0, FRESH, True, True
+        choices: list[list[Key]] = []  # for each page
+        found: list[Key] = []
         for length in range(PAGE, sequence.prefill_length * sequence.resumes, PAGE):
-            keys = [Key(sequence.digest(length), kind) for kind in kinds]
-            if not (page_key := next((key for key in keys if key in self._page_at), None)):
+            choices.append([Key(sequence.digest(length), kind) for kind in kinds])
+            if not (key := _first(choices[-1], self.pages.page_at)):
                 break
-            pages.append(self._page_at[page_key])
-            pages_prefilled &= page_key.only_prefilled
-            if not self.states:
-                resumed, only_prefilled = len(pages), pages_prefilled
-            elif found := [(key, queue[key]) for key in keys for queue in self._marked.values() if key in queue]:
-                key, state = found[0]
-                resumed, only_prefilled = len(pages), pages_prefilled and key.only_prefilled
-        return Match(pages[:resumed], state, only_prefilled, len(pages) * PAGE)
+            found.append(key)
+        for count in range(len(found), 0, -1):
+            window_keys = self._window_keys(choices, count)
+            states = [
+                (key, queue[key]) for key in choices[count - 1] for queue in self._marked.values() if key in queue
+            ]
+            if window_keys is not None and (states or not self.states):
+                state_key, state = states[0] if states else (found[0], FRESH)
+                only_prefilled = all(key.only_prefilled for key in (*found[:count], *window_keys, state_key))
+                pages = [self.pages.page_at[key] for key in found[:count]]
+                return Match(pages, window_keys, state, only_prefilled, len(found) * PAGE)
+        return Match([], [], FRESH, True, len(found) * PAGE)
 
-    # ---- Pages
-
-    def spare_pages(self, match: Match | None = None) -> int:
-        """How many can be taken, once those of `match` are held."""
-        return self.pages.free + len(self._idle) - sum(page in self._idle for page in (match.pages if match else ()))
-
-    def take_page(self) -> int:
-        if not self.pages.free:
-            self._forget_page(next(iter(self._idle)))
-        return self.pages.take()
-
-    def hold_page(self, page: int) -> int:
-        self._idle.pop(page, None)
-        return self.pages.hold(page)
-
-    def release_pages(self, pages: list[int]) -> None:
-        """The last ones go first, as they are no use without the others."""
-        for page in reversed(pages):
-            self.pages.drop(page)
-            if page in self._key_of and self.pages.holders(page) == 1:
-                self._idle[page] = None
-
-    def keep_page(self, key: Key, page: int) -> None:
-        """It replaces an older copy, so that a sequence's pages age together."""
-        if key in self._page_at:
-            self._forget_page(self._page_at[key])
-        self._page_at[key], self._key_of[page] = self.pages.hold(page), key
-
-    def _forget_page(self, page: int) -> None:
-        del self._page_at[self._key_of.pop(page)]
-        self._idle.pop(page, None)
-        self.pages.drop(page)
+    def _window_keys(self, choices: list[list[Key]], count: int) -> list[Key] | None:
+        """For a start after `count` pages, if all are there."""
+        if not self.windows:
+            return []
+        keys = []
+        for index in range(self.windows.first_in_reach(count * PAGE), count):
+            if not (key := _first(choices[index], self.windows.pages.page_at)):
+                return None
+            keys.append(key)
+        return keys
 
     # ---- States
 
@@ -128,3 +109,7 @@ class PrefixCache:
             return False
         self.forget_state(mark, next(iter(self._marked[mark])))
         return True
+
+
+def _first(keys: list[Key], present: Container[Key]) -> Key | None:
+    return next((key for key in keys if key in present), None)

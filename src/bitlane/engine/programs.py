@@ -59,7 +59,7 @@ class Programs:
         self._arenas, self._warned = Arenas(), False
 
         # A drafter may look a block past the context.
-        self.table_size = (ceil_div(budget.context, PAGE) + budget.drafts) * budget.has(Use.CACHE)
+        self.table_size = (ceil_div(budget.context, PAGE) + budget.drafts) * budget.has_cache
         bodies = [self.largest(family) for family in Family]
         rows, logit_rows = max(body.rows for body in bodies), budget.logit_rows
         self.batch_port = self.first.zeros((max(logit_rows, *map(self._batch_size, bodies)),), I32, Role.PORT)
@@ -142,11 +142,13 @@ class Programs:
         return kind.rows if kind.family is Family.DECODE else min(self._budget.parallel, sizes.prompts_in(kind.rows))
 
     def _batch_size(self, kind: Kind) -> int:
-        return Batch.size(kind.rows, self._spans(kind), self._spans(kind) * self.table_size)
+        parts = 1 + self._budget.has(Use.WINDOW)
+        return parts * Batch.size(kind.rows, self._spans(kind), self._spans(kind) * self.table_size)
 
     def _batch(self, kind: Kind) -> Batch:
         assert kind.family
-        return Batch(start_of(self.batch_port, (self._batch_size(kind),)), kind.rows, self._spans(kind), kind.family)
+        words = start_of(self.batch_port, (self._batch_size(kind),))
+        return Batch(words, kind.rows, self._spans(kind), kind.family, self._budget.has(Use.WINDOW))
 
     def _link(self, kind: Kind, plan: Plan) -> None:
         if plan.fallbacks and not self._warned:

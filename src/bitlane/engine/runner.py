@@ -39,7 +39,7 @@ class Runner:
         self.budget = budget = fit(wanted, settings)
         self.context = int(budget.context)
         require_count("context", self.context, 1, MAX_CONTEXT)  # after the fit, which names the bytes needed
-        parameters = Parameters(file, budget.pages, budget.slots, adapters=_adapters(settings))
+        parameters = Parameters(file, budget.pages, budget.slots, budget.window_pages, adapters=_adapters(settings))
         self.decoder, self.needs = models.build(parameters), parameters.needs
         self.drafter = drafters.build(draft, parameters, self.decoder)
         order = dict.fromkeys((self.device, budget.host, open_device("reference")))
@@ -61,10 +61,12 @@ class Runner:
             else min(self.micro_batch, CPU_MICRO_BATCH_BESIDE_REPLIES),
             pages=budget.pages,
             slots=budget.slots * budget.has(Use.STATE),
+            window_pages=budget.window_pages,
+            reach=budget.reach,
         )
         # With a part on the CPU, starting a step would hold back the tokens of the last.
         self.runs_ahead = all(budget.device_of(need).is_gpu for need in self.needs)
-        self._has_cache = budget.has(Use.CACHE)
+        self._has_cache = budget.has_cache
         self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.decode_rows)
         self._words: list[int] = []  # of the latest batch
 

@@ -10,10 +10,12 @@ from itertools import count, islice
 from operator import attrgetter
 from typing import Any
 
+from bitlane.engine.cached_pages import CachedPages, Key
 from bitlane.engine.pool import Pool
-from bitlane.engine.prefix_cache import WAYPOINT_REACH, WAYPOINT_SPACING, WAYPOINTS, Key, Mark, Match, PrefixCache
+from bitlane.engine.prefix_cache import WAYPOINT_REACH, WAYPOINT_SPACING, WAYPOINTS, Mark, Match, PrefixCache
 from bitlane.engine.sequence import LONGEST_LEAD, Sequence
 from bitlane.engine.sizes import prompts_in
+from bitlane.engine.windows import Windows
 from bitlane.ops import Family
 from bitlane.ops.batch import FRESH, PAGE, Span
 from bitlane.tensor import ceil_div
@@ -37,6 +39,8 @@ class Limits:
     prefill_rows_beside_replies: int  # so that a long prompt does not freeze them
     pages: int
     slots: int  # with FRESH; none for a model with no recurrent state
+    window_pages: int = 0  # for the layers with a sliding window, if any
+    reach: int = 0  # how many of those a token sees before its own
 
 
 @dataclass
@@ -51,9 +55,9 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.cache = PrefixCache(
-            Pool(range(limits.pages)), Pool(range(FRESH + 1, limits.slots)) if limits.slots else None
-        )
+        self.windows = Windows(limits.window_pages, limits.reach) if limits.window_pages else None
+        states = Pool(range(FRESH + 1, limits.slots)) if limits.slots else None
+        self.cache = PrefixCache(CachedPages(limits.pages), self.windows, states)
         self.waiting: list[Sequence] = []  # by age
         self.running: list[Sequence] = []  # by age; these hold memory
         self._ages, self._most_running, self._prefilled_last = count(), 0, False
@@ -97,6 +101,8 @@ class Scheduler:
             is_reusable = sequence.is_followed and (sequence.only_prefilled or not sequence.repeatable)
             if sequence.read % PAGE < span.length and is_reusable:
                 self._keep(sequence, span)
+            if self.windows and sequence.read % PAGE < span.length:
+                self.windows.slide(sequence, span.position, self._at_landmarks(sequence))
             self._return_borrowed(sequence)
 
     # ---- Replies
@@ -136,6 +142,8 @@ class Scheduler:
                 break
             if not (rows := self._rows_of_prompt(sequence, room, is_first=not step.spans)):
                 break
+            if self.windows:
+                rows = min(rows, self.windows.most_rows(sequence, others=len(self.running) - 1))
             others = [s for s in self._ranked() if s not in step.sequences]
             if sequence.pages and (span := self._span(sequence, rows, others)):
                 step.sequences.append(sequence)
@@ -188,19 +196,23 @@ class Scheduler:
         """With a page to spare for each of the others, or the newcomer would soon be set aside."""
         pages = ceil_div(sequence.length, PAGE) - len(match.pages) + len(self.running)
         has_slot = not self.limits.slots or len(self.running) + 1 < self.limits.slots
-        return has_slot and pages <= self.cache.spare_pages(match)
+        resumed, others = len(match.pages) * PAGE, len(self.running)
+        has_window = not self.windows or self.windows.has_room(sequence, match.window_keys, resumed, others)
+        return has_slot and has_window and pages <= self.cache.pages.spare(match.pages)
 
     def _start(self, sequence: Sequence, match: Match) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=by_age)
         self._most_running = max(self._most_running, len(self.running))
-        sequence.pages = [self.cache.hold_page(page) for page in match.pages]
+        sequence.pages = [self.cache.pages.hold(page) for page in match.pages]
         sequence.read, sequence.only_prefilled, sequence.fork = (
             len(match.pages) * PAGE,
             match.only_prefilled,
             match.shared,
         )
-        sequence.pages += [self.cache.take_page() for _ in range(sequence.read, sequence.length, PAGE)]
+        self.cache.pages.extend(sequence.pages, ceil_div(sequence.length, PAGE))
+        if self.windows:
+            self.windows.start(sequence, match.window_keys)
         if not sequence.was_set_aside:
             sequence.resumed = sequence.read
         if self.cache.states and match.state != FRESH:
@@ -220,13 +232,14 @@ class Scheduler:
     @staticmethod
     def _span_of(sequence: Sequence, rows: int) -> Span:
         source = sequence.borrowed[0] if sequence.borrowed else sequence.state
-        return Span(sequence.read, rows, sequence.pages, source, sequence.state)
+        return Span(sequence.read, rows, sequence.pages, source, sequence.state, (), sequence.window_pages)
 
     def _claim(self, sequence: Sequence, length: int) -> bool:
-        while len(sequence.pages) * PAGE < length:
-            if not self.cache.spare_pages():
-                return False
-            sequence.pages.append(self.cache.take_page())
+        count = ceil_div(length, PAGE)
+        if len(sequence.pages) < count and not self.cache.pages.extend(sequence.pages, count):
+            return False
+        if self.windows and not self.windows.pages.extend(sequence.window_pages, count):
+            return False
         states = self.cache.states
         if not states or states.holders(sequence.state) == 1:
             return True
@@ -248,7 +261,10 @@ class Scheduler:
         insort(self.waiting, sequence, key=by_age)
 
     def _release(self, sequence: Sequence) -> None:
-        self.cache.release_pages(sequence.pages)
+        for page in reversed(sequence.pages):  # the last go first, as they are no use without the others
+            self.cache.pages.release(page)
+        if self.windows:
+            self.windows.release(sequence)
         sequence.borrowed.append(sequence.state)
         self._return_borrowed(sequence)
         sequence.pages, sequence.state, sequence.read = [], FRESH, 0
@@ -261,8 +277,13 @@ class Scheduler:
     # ---- What later prompts may start from
 
     def _last_landmark(self, sequence: Sequence) -> int:
-        rewritten = REWRITTEN_TOKENS if self.limits.slots else 0
+        rewritten = REWRITTEN_TOKENS if self.limits.slots or self.windows else 0
         return (sequence.prefill_length - 1 - rewritten) // PAGE * PAGE
+
+    def _at_landmarks(self, sequence: Sequence) -> set[int]:
+        """The pages that a window needs to start where this prompt left another, or near its end."""
+        reach, fork, last = self.limits.reach, sequence.fork // PAGE, self._last_landmark(sequence) // PAGE
+        return {*range(fork - reach, fork), *range(last - reach, sequence.prefill_length // PAGE)}
 
     def _marks(self, sequence: Sequence, length: int) -> list[Mark]:
         """Why the state after `length` tokens, which are whole pages, is worth keeping."""
@@ -285,7 +306,9 @@ class Scheduler:
         slots, most = dict([*span.checkpoints, (span.length, span.target)]), checkpoints_for(self._most_running)
         for length in range(span.position // PAGE * PAGE + PAGE, sequence.read + 1, PAGE):
             key = Key(sequence.digest(length), sequence.only_prefilled)
-            self.cache.keep_page(key, sequence.pages[length // PAGE - 1])
+            self.cache.pages.keep(key, sequence.pages[length // PAGE - 1])
+            if self.windows:
+                self.windows.pages.keep(key, sequence.window_pages[length // PAGE - 1])
             if slot := slots.get(length - span.position):
                 if length - PAGE > sequence.prefill_length:
                     self.cache.forget_state(Mark.LANDMARK, Key(sequence.digest(length - PAGE), False))

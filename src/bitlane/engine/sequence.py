@@ -26,6 +26,7 @@ class Sequence:
     age: int = 0
     read: int = 0  # tokens that are in its pages and its state
     pages: list[int] = field(default_factory=list)
+    window_pages: list[int] = field(default_factory=list)
     state: int = FRESH
     borrowed: list[int] = field(default_factory=list)  # other slots that the step under way uses
     only_prefilled: bool = True  # all that is in its pages and state

@@ -56,7 +56,7 @@ def explain(runner: Runner) -> dict[str, Any]:
     held: dict[str, Counter[str]] = {}
     widened: Counter[str] = Counter()
     for need in {(need.operand.buffer.device, need.identity): need for need in runner.needs}.values():
-        kind = {Use.CACHE: "cache", Use.STATE: "state"}.get(need.use, "weights")
+        kind = {Use.CACHE: "cache", Use.WINDOW: "cache", Use.STATE: "state"}.get(need.use, "weights")
         held.setdefault(need.operand.buffer.device, Counter())[kind] += need.operand.buffer.nbytes
         if isinstance(weight := need.operand, Packed) and weight.widened_from:
             widened[weight.format.name] += weight.buffer.nbytes - weight.nbytes

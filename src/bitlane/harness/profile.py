@@ -32,13 +32,23 @@ def profile(runner: Runner, tokens: int, depth: int, sequences: int = 1) -> dict
     random, depth = np.random.default_rng(0), depth // PAGE * PAGE
     if 0 < runner.limits.slots <= sequences:
         raise BitlaneError(f"the states of {sequences} sequences do not fit in memory together; lower -npl")
-    length = ceil_div(depth + tokens, PAGE)
+    length, limits = ceil_div(depth + tokens, PAGE), runner.limits
+
+    def pages(slot: int, pool: int) -> list[int]:
+        return [page % pool for page in range((slot - 1) * length, slot * length) if pool]
 
     def run(family: Family, position: int, rows: int, count: int = 1) -> list[Kind]:
         spans = [
-            batch.Span(position, rows, [page % runner.limits.pages for page in pages], slot * bool(position), slot)
+            batch.Span(
+                position,
+                rows,
+                pages(slot, limits.pages),
+                slot * bool(position),
+                slot,
+                (),
+                pages(slot, limits.window_pages),
+            )
             for slot in range(1, count + 1)
-            for pages in [range((slot - 1) * length, slot * length)]
         ]
         step, ids = Step(family, spans=spans), random.integers(runner.decoder.vocabulary, size=rows * count)
         runner.read(step, ids.tolist())

@@ -64,11 +64,12 @@ def prospects(file: GgufFile, settings: Settings) -> Report:
 
 def _memory(budget: Budget) -> Report:
     """For one sequence."""
-    one = replace(budget, parallel=1, pool_tokens=0, slots=Budget.slots)
+    one = replace(budget, parallel=1, pool_tokens=0, slots=Budget.slots, wanted_window_pages=0)
     held: Counter[str] = Counter()
+    counts = one.counts
     for need in {need.identity: need for need in one.needs}.values():
-        part, count = {Use.CACHE: ("cache", one.pages), Use.STATE: ("states", one.slots)}.get(need.use, ("weights", 1))
-        held[part] += need.operand.nbytes * count
+        part = {Use.CACHE: "cache", Use.WINDOW: "cache", Use.STATE: "states"}.get(need.use, "weights")
+        held[part] += need.operand.nbytes * counts.get(need.use, 1)
     total = sum(one.bytes_on(device) for device in (one.gpu, one.host) if device)
     return {"context": one.context, "memory_bytes": {**held, "working": max(0, total - held.total())}}
 

@@ -78,6 +78,7 @@ class SelfAttention:
         heads, key_heads, size, width = own.heads, own.key_heads, own.size, input_width or s.width
         self.settings, self.heads, self.size, self.eps = own, heads, size, s.eps
         self.adjacent_pairs, self.gated, self.stores = adjacent_pairs, gated, not cache_of
+        self.slides = own.window != NO_WINDOW and p.window_pages > 0
 
         self.q = Linear(p, "attn_q", heads * size * (1 + gated), width)
         self.q_norm = Norm(p, "attn_q_norm", size, s.eps) if normed else None
@@ -95,11 +96,15 @@ class SelfAttention:
         self.k_norm = Norm(p, "attn_k_norm", size, s.eps) if normed else None
         self.v = Linear(p, "attn_v", key_heads * size, width) if p.has("attn_v.weight") or not normed_values else None
         self.v_norm = p.constant(f"{p.prefix}attn_v_norm", np.ones(size, F32)) if normed_values else None
-        self.keys, self.values = p.cache("keys", key_heads, size), p.cache("values", key_heads, size)
+        self.keys, self.values = (
+            p.window_cache(name, key_heads, size, own.window) if self.slides else p.cache(name, key_heads, size)
+            for name in ("keys", "values")
+        )
 
     def __call__(self, x: Tensor, batch: ops.Batch, sight: ops.Batch | None = None) -> Tensor:
         """With `sight`, each row sees what it would from its position there."""
         own = self.settings
+        batch = batch.windowed if self.slides else batch
         q, gate = self.q(x).reshape(batch.rows, self.heads, -1), None
         if self.stores:
             self.store(x, batch)

@@ -16,7 +16,7 @@ import numpy as np
 from bitlane.files.gguf_file import GgufFile, StoredTensor
 from bitlane.models.keys import Keys, find_tensor, unsupported, unusable
 from bitlane.ops import Operand
-from bitlane.ops.batch import PAGE
+from bitlane.ops.batch import PAGE, pages_in_reach
 from bitlane.quants import FLOAT_TYPES, FORMATS, BlockFormat, Packed, weight_type
 from bitlane.tensor import F16, F32, Array, Buffer, DType, Role, Shape, Tensor
 
@@ -26,6 +26,7 @@ class Use(Enum):
     EXPERTS = auto()  # a stack of such matrices
     VECTOR = auto()  # float32, whatever the file's type
     CACHE = auto()  # in pages
+    WINDOW = auto()  # the cache of a layer with a sliding window, in pages of a pool of their own
     STATE = auto()  # recurrent, in slots
 
 
@@ -35,6 +36,7 @@ class Need:
     use: Use
     layer: int
     source: StoredTensor | Array | Callable[[], Array] | None = None  # a function gives GGUF blocks
+    reach: int = 0  # of a window: the pages that a token sees before its own
 
     @property
     def identity(self) -> int:
@@ -54,6 +56,7 @@ class Parameters:
     file: GgufFile
     pages: int = 1  # of a cache
     slots: int = 1  # for recurrent states
+    window_pages: int = 1  # with none, layers with a sliding window have whole caches
     layer: int = 0  # whose device the tensors go to
     prefix: str = ""
     adapters: Sequence[Adapter] = ()
@@ -123,13 +126,20 @@ class Parameters:
     def cache(self, name: str, heads: int, size: int) -> Tensor:
         return self._tensor(self.prefix + name, (self.pages, heads, PAGE, size), F16, Use.CACHE)
 
+    def window_cache(self, name: str, heads: int, size: int, window: int) -> Tensor:
+        """It goes with `Batch.windowed`."""
+        shape = self.window_pages, heads, PAGE, size
+        return self._tensor(self.prefix + name, shape, F16, Use.WINDOW, reach=pages_in_reach(window))
+
     def states(self, name: str, *shape: int) -> Tensor:
         return self._tensor(self.prefix + name, (self.slots, *shape), F32, Use.STATE)
 
-    def _tensor(self, name: str, shape: Shape, dtype: DType, use: Use, source: Array | None = None) -> Tensor:
+    def _tensor(
+        self, name: str, shape: Shape, dtype: DType, use: Use, source: Array | None = None, reach: int = 0
+    ) -> Tensor:
         tensor = Tensor.empty(shape, dtype)
         tensor.buffer.role, tensor.buffer.name = Role.WEIGHT if use is Use.VECTOR else Role.STATE, name
-        self.needs.append(Need(tensor, use, self.layer, source))
+        self.needs.append(Need(tensor, use, self.layer, source, reach))
         return tensor
 
     def refuse_unused(self, skipped_blocks: range) -> None:

@@ -6,6 +6,9 @@ It is one int32 tensor, which kernels/common/batch.h reads:
 - for each span its first row, count of rows, position, state to read, state to write, and the start of its page table;
 - the page tables, end to end.
 
+Layers with a sliding window have pages of their own. For them the first two parts come again, ahead of the tables, and
+point to further ones. So what follows the first two parts is a batch too.
+
 Rows that no span has are padding, at position -1. They change no cache and no state, and their results mean nothing.
 """
 
@@ -31,6 +34,7 @@ class Span(NamedTuple):
     target: int = FRESH  # and of the one after them, which may be the same
     # (rows, slot): the state after so many whole pages of a prompt's span is written there too.
     checkpoints: Sequence[tuple[int, int]] = ()
+    window_pages: Sequence[int] = ()  # as `pages`, for the layers with a sliding window
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +43,7 @@ class Batch:
     rows: int
     spans: int  # at most; the unused ones come last, and have no rows
     family: Family
+    has_windows: bool = False
 
     @staticmethod
     def size(rows: int, spans: int, pages: int) -> int:
@@ -55,6 +60,12 @@ class Batch:
         return self.words[first : first + SPAN_WORDS * self.spans].reshape(self.spans, SPAN_WORDS)[:, 3]
 
     @property
+    def windowed(self) -> "Batch":
+        """As the layers with a sliding window take it."""
+        assert self.has_windows
+        return Batch(self.words[self.size(self.rows, self.spans, 0) :], self.rows, self.spans, self.family)
+
+    @property
     def argument(self) -> tuple[Tensor, int, int]:
         """As every kernel takes it."""
         return self.words, self.rows, self.spans
@@ -64,15 +75,22 @@ class Batch:
         return ceil_div(self.rows * per_row, size) + self.spans - 1
 
     def encode(self, tokens: Sequence[int], spans: Sequence[Span]) -> list[int]:
+        pages: list[int] = []
+        if not self.has_windows:
+            return self._header(tokens, spans, pages, 0) + pages
+        second = self._header(tokens, [span._replace(pages=span.window_pages) for span in spans], pages, 0)
+        return self._header(tokens, spans, pages, len(second)) + second + pages
+
+    def _header(self, tokens: Sequence[int], spans: Sequence[Span], pages: list[int], gap: int) -> list[int]:
+        """It adds its tables to `pages`, which will start `gap` words after it."""
         rows = self.rows
         positions: list[int] = []
         tables: list[int] = []
         records: list[int] = []
-        pages: list[int] = []
         checkpoints, table, latest_pages = [FRESH] * rows, 0, None
-        for position, length, own_pages, source, target, own_checkpoints in spans:
+        for position, length, own_pages, source, target, own_checkpoints, _ in spans:
             if own_pages is not latest_pages:  # neighbours may be of one sequence
-                table, latest_pages = len(pages), own_pages
+                table, latest_pages = gap + len(pages), own_pages
                 pages += own_pages
             first = len(positions)
             records += first, length, position, source, target, table
@@ -83,7 +101,7 @@ class Batch:
         padding = rows - len(positions)
         records += [0] * (SPAN_WORDS * self.spans - len(records))
         per_row = *tokens, *[0] * padding, *positions, *[-1] * padding, *tables, *[0] * padding, *checkpoints
-        return [*per_row, *records, *pages]
+        return [*per_row, *records]
 
     def shorten(self, words: list[int], lengths: Sequence[int]) -> None:
         """Gives the first spans of an encoded batch these lengths, and drops the others. No row moves."""

@@ -38,7 +38,7 @@ def build(source: Source, of_target: Parameters, target: Decoder) -> Drafter | N
     """Its needs join the target's, on the device of the last layer."""
     if not isinstance(source, GgufFile):
         return Ngram() if source else None
-    p = replace(of_target, file=source, adapters=(), needs=[], used=set())
+    p = replace(of_target, file=source, window_pages=0, adapters=(), needs=[], used=set())
     kind = _kind_of(source, of_target.file, target)
     drafter = kind(p, target)
     if isinstance(drafter, DFlash):
