@@ -22,11 +22,12 @@ def test_pages_that_are_used_again_change_no_bit(load, prompt, real_device, name
     np.testing.assert_array_equal(few.logits(prompt(1000)), all_pages.logits(prompt(1000)))
 
 
-@pytest.mark.parametrize("draft", [None, "ngram"])
-def test_a_next_turn_resumes_and_gives_what_a_fresh_model_does(endless, prompt, draft):
+@pytest.mark.parametrize("draft", [None, "ngram", "gemma3.gguf"])
+def test_a_next_turn_resumes_and_gives_what_a_fresh_model_does(endless, prompt, data, draft):
     def reply(model, tokens, count):
         return model.generate(tokens, max_tokens=count, temperature=0)
 
+    draft = data / draft if draft == "gemma3.gguf" else draft
     used, fresh = endless("gemma4", context=2048, parallel=1, draft=draft), endless("gemma4", context=2048, parallel=1)
     first = prompt(900)
     answer = reply(used, first, 600).token_ids

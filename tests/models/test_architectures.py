@@ -8,6 +8,7 @@ from bitlane.engine.engine import Engine
 from bitlane.engine.request import Request
 from bitlane.harness.check import nmse
 from bitlane.harness.explain import explain
+from bitlane.ops import Family
 
 BOUND = 1e-4
 # With the nodes of each one's fused layers.
@@ -15,6 +16,7 @@ NODES = {
     "qwen2": 25, "qwen3moe": 37, "mistral3": 25, "lfm2moe": 31, "gemma3": 58, "gemma4": 72, "gemma4moe": 62,
     "gpt-oss": 49, "nemotron_h_moe": 38, "zamba": 65, "blackmamba": 34,
 }  # fmt: skip
+PROMPT_NODES = NODES | {"gemma4": 50}  # whose last two layers see only the rows that are picked
 
 every_model = pytest.mark.parametrize("name", NODES)
 
@@ -63,7 +65,8 @@ def test_kernels_give_them_to_prompts_and_replies_that_share_steps(data, expecte
 def test_no_fusion_is_lost_and_nothing_leaves_the_gpu(data, name, gpu):
     runner = runner_of(data / f"{name}.gguf", gpu, micro_batch=150, parallel=3)
     for programs in (runner.programs, runner_of(data / f"{name}.gguf", parallel=3).programs):
-        assert {len(programs.nodes(kind)) for kind in programs.kinds() if kind.family} == {NODES[name]}
+        counts = {(kind.family, len(programs.nodes(kind))) for kind in programs.kinds() if kind.family}
+        assert counts == {(Family.DECODE, NODES[name]), (Family.PREFILL, PROMPT_NODES[name])}
     for graph in explain(runner).values():
         assert (graph["off_device"], graph["splits"], graph["densify_copies"]) == (0, 1, 0)
 

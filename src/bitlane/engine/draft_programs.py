@@ -94,7 +94,7 @@ class DraftPrograms(Programs):
             buffer.back_with(replace(log, nbytes=buffer.nbytes))
 
     def _trace(self, kind: Kind) -> None:
-        if not self.network or kind.stage is Stage.MAIN:
+        if not self.network or kind.stage in (Stage.MAIN, Stage.TAIL):
             super()._trace(kind)
         elif kind.stage is Stage.FOLLOW:
             streams = [start_of(self.taps[layer], (kind.rows, self.stream.shape[1])) for layer in self.network.taps]

@@ -2,14 +2,19 @@
 
 A step is two programs. The *body* takes a batch through the layers, and leaves its rows in the stream. The *head* picks
 rows from there, and makes their logits and their next tokens.
+
+Where a model's last layers keep nothing of a row, a prompt's body stops before them. A third program, the *tail*, takes
+only the picked rows through those, as decode would.
 """
 
 import logging
 import struct
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +28,7 @@ from bitlane.graph import Arenas, Placer, Plan, Program, fuse
 from bitlane.models.decoder import Decoder
 from bitlane.models.parameters import Use
 from bitlane.ops import Batch, Family, Node
-from bitlane.ops.batch import PAGE
+from bitlane.ops.batch import PAGE, Span
 from bitlane.ops.sample import draws_size
 from bitlane.tensor import F32, I32, U8, Role, Shape, Tensor, ceil_div
 
@@ -32,6 +37,7 @@ log = logging.getLogger("bitlane")
 
 class Stage(Enum):
     MAIN = auto()
+    TAIL = auto()  # of a head's size
     # These are explained in draft_programs.py.
     FOLLOW = auto()
     DRAFT = auto()
@@ -63,22 +69,31 @@ class Programs:
         bodies = [self.largest(family) for family in Family]
         rows, logit_rows = max(body.rows for body in bodies), budget.logit_rows
         self.batch_port = self.first.zeros((max(logit_rows, *map(self._batch_size, bodies)),), I32, Role.PORT)
-        self.stream = self.last.zeros((rows, decoder.settings.width), F32, Role.PORT)
+        self.stream = self.last.zeros((max(rows, logit_rows), decoder.settings.width), F32, Role.PORT)
         self.taps: dict[int, Tensor] = {}  # where the stream is kept as it enters these layers
         # The rows to pick, and then their draws.
         self.head_port = self.last.zeros((logit_rows + draws_size(logit_rows, decoder.vocabulary),), I32, Role.PORT)
         self.logits = self.last.zeros((logit_rows, decoder.vocabulary), F32, Role.PORT)
         # Where it can, the head leaves its tokens in the place of the next batch's.
         self.chosen = self.batch_port if self.first is self.last else self.last.zeros((logit_rows,), I32, Role.PORT)
+        if decoder.tail:  # its port has the rows to pick, and then their batch
+            self._unfinished = self.last.zeros(self.stream.shape, F32, Role.PORT)
+            self._tail_port = self.last.zeros((self._tail_size(logit_rows),), I32, Role.PORT)
         self._batches = {kind: self._batch(kind) for kind in self.kinds() if kind.family and kind.stage is Stage.MAIN}
 
     def kinds(self) -> Iterator[Kind]:
         """The largest of each family first, as their arenas will do for the rest."""
-        return (Kind(family, rows) for family, listed in self.sizes.items() for rows in reversed(listed))
+        yield from (Kind(family, rows) for family, listed in self.sizes.items() for rows in reversed(listed))
+        yield from (Kind(None, rows, Stage.TAIL) for rows in reversed(self.sizes[None]) if self._decoder.tail)
+
+    def after(self, family: Family, rows: int = 1) -> list[Kind]:
+        """What takes so many rows of a body to their tokens."""
+        head = self.fitting(None, rows)
+        return [head._replace(stage=Stage.TAIL), head] if self._decoder.tail and family is Family.PREFILL else [head]
 
     def samples(self) -> list[Kind]:
         """One of each sort."""
-        return [self.largest(Family.PREFILL), Kind(Family.DECODE, 1), Kind(None, 1)]
+        return [self.largest(Family.PREFILL), Kind(Family.DECODE, 1), *self.after(Family.PREFILL)]
 
     def largest(self, family: Family | None) -> Kind:
         return Kind(family, self.sizes[family][-1])
@@ -121,13 +136,44 @@ class Programs:
     def _trace(self, kind: Kind) -> None:
         if kind.family:
             self._trace_body(self.batch(kind))
+        elif kind.stage is Stage.TAIL:
+            self._trace_tail(kind.rows)
         else:
             self._trace_head(kind.rows)
 
     def _trace_body(self, batch: Batch) -> None:
-        streams = self._decoder.run(self._decoder.embed(batch.tokens), batch)
-        for layer, port in (*self.taps.items(), (-1, self.stream)):
+        decoder = self._decoder
+        stops_early = decoder.tail and batch.family is Family.PREFILL
+        ports = (
+            {decoder.tail.start: self._unfinished} if stops_early else {len(decoder.layers): self.stream}
+        ) | self.taps
+        streams = decoder.run(decoder.embed(batch.tokens), batch, max(ports))
+        for layer, port in ports.items():
             streams[layer].buffer.back_with(start_of(port, streams[layer].shape).buffer)
+
+    def _trace_tail(self, rows: int) -> None:
+        picks, batch = self._tail_inputs(rows)
+        x = self._decoder.finish(ops.get_rows(self.taps.get(self._decoder.tail.start, self._unfinished), picks), batch)
+        x.buffer.back_with(start_of(self.stream, x.shape).buffer)
+
+    def _tail_size(self, rows: int) -> int:
+        return 2 * rows + self._batch_size(Kind(Family.DECODE, rows))
+
+    def _tail_inputs(self, rows: int) -> tuple[Tensor, Batch]:
+        port = start_of(self._tail_port, (self._tail_size(rows),))
+        return port[:rows], Batch(port[2 * rows :], rows, rows, Family.DECODE, self._budget.has(Use.WINDOW))
+
+    def finish(self, rows: Sequence[int], tokens: Sequence[int], spans: Sequence[Span]) -> None:
+        """Starts taking these rows of a prompt's step through the tail, to the start of the stream."""
+        kind, starts = self.fitting(None, len(rows)), [0, *accumulate(span.length for span in spans)]
+        own = []
+        for row in rows:
+            span = spans[index := bisect_right(starts, row) - 1]
+            own.append(span._replace(position=span.position + row - starts[index], length=1, checkpoints=()))
+        picks = [*rows, *[rows[0]] * (2 * kind.rows - len(rows))]  # twice the size, which keeps the batch aligned
+        words = self._tail_inputs(kind.rows)[1].encode([tokens[row] for row in rows], own)
+        write_words(self.last, self._tail_port, picks + words)
+        self[kind._replace(stage=Stage.TAIL)].run()
 
     def _trace_head(self, rows: int) -> None:
         vocabulary = self._decoder.vocabulary

@@ -69,6 +69,7 @@ class Runner:
         self._has_cache = budget.has_cache
         self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.decode_rows)
         self._words: list[int] = []  # of the latest batch
+        self._step = Step(Family.DECODE)  # which it is of
 
     def _allocate(self) -> None:
         load_weights(self.needs, self.budget)
@@ -118,6 +119,7 @@ class Runner:
     def write_batch(self, step: Step, tokens: Sequence[int] | None) -> None:
         programs, left = self.programs, 0 if tokens else len(step.spans)
         spans = step.spans if self._has_cache else [span._replace(pages=()) for span in step.spans]
+        self._step = step
         self._words = programs.batch(self.kind_of(step)).encode(tokens or [0] * left, spans)
         write_words(programs.first, programs.batch_port, self._words[left:], left)
 
@@ -155,6 +157,9 @@ class Runner:
 
     def _run_head(self, rows: Sequence[int], draws: Sequence[Draw]) -> None:
         programs = self.programs
+        if self.decoder.tail and self._step.family is Family.PREFILL:
+            programs.finish(rows, self._words, self._step.spans)
+            rows = range(len(rows))
         kind = programs.fitting(None, len(rows))
         picks = struct.pack(f"{kind.rows}i", *rows, *[rows[0]] * (kind.rows - len(rows)))
         words = picks + encode_draws([*draws, *[Draw()] * (kind.rows - len(draws))])

@@ -64,7 +64,7 @@ def explain(runner: Runner) -> dict[str, Any]:
     return {
         body.family.name.lower(): {
             "tokens": body.rows,
-            **explain_plans([programs[body].plan, programs[Kind(None, 1)].plan], runner.device),
+            **explain_plans([programs[kind].plan for kind in (body, *programs.after(body.family))], runner.device),
             "memory_bytes": held,
             "widened_extra_bytes": dict(widened),
         }

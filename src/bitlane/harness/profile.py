@@ -53,7 +53,7 @@ def profile(runner: Runner, tokens: int, depth: int, sequences: int = 1) -> dict
         step, ids = Step(family, spans=spans), random.integers(runner.decoder.vocabulary, size=rows * count)
         runner.read(step, ids.tolist())
         runner.choose(range(rows - 1, rows * count, rows), [Sampler().draw(position + rows)] * count)
-        return [runner.kind_of(step), runner.programs.fitting(None, count)]
+        return [runner.kind_of(step), *runner.programs.after(family, count)]
 
     def timed(kinds: list[Kind]) -> list[Span]:  # a plain run came first, and left its inputs in place
         return [_span(item, seconds) for kind in kinds for item, seconds in runner.programs[kind].run_timed()]

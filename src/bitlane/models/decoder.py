@@ -35,8 +35,13 @@ class Decoder:
         layer: Callable[[Parameters], Callable[..., Tensor]],
         final_norm: Callable[[Parameters], Norm] | None = None,
         layer_inputs: Callable[[Tensor, ops.Batch], list[Tensor]] | None = None,
+        tail: int = 0,
     ) -> None:
-        """A layer takes the stream and the batch, and then its share of what `layer_inputs` makes of the embedding."""
+        """A layer takes the stream and the batch, and then its share of what `layer_inputs` makes of the embedding.
+
+        The last `tail` layers keep nothing of a row, so they can leave out those whose logits nobody wants.
+        """
+        self.tail = range(s.depth - tail, s.depth)
         self.settings, self.vocabulary, self.trained_context = s, s.vocabulary, s.trained_context
         self.embed = Embedding(p, "token_embd", s.vocabulary, s.width, s.embedding_factor)
         self.layers, self.layer_inputs = [layer(p.of_layer(index)) for index in range(s.depth)], layer_inputs
@@ -45,11 +50,18 @@ class Decoder:
         self.output = Linear(last, "output", s.vocabulary, s.width, tied_to="token_embd")
         self.logit_cap = last.number("logit_cap", s.logit_cap) if s.logit_cap else None
 
-    def run(self, x: Tensor, batch: ops.Batch) -> list[Tensor]:
-        """The residual stream before each layer, which a drafter may tap, and then after the last."""
-        streams, inputs = [x], self.layer_inputs(x, batch) if self.layer_inputs else []
-        for index, layer in enumerate(self.layers):
-            streams.append(layer(streams[-1], batch, *inputs[index : index + 1]))
+    def run(self, x: Tensor, batch: ops.Batch, depth: int | None = None) -> list[Tensor]:
+        """The residual stream before each layer, which a drafter may tap, and then after the last, or so many."""
+        return self._through(range(len(self.layers))[:depth], x, x, batch)
+
+    def finish(self, x: Tensor, batch: ops.Batch) -> Tensor:
+        """Takes rows of the stream before the tail through it."""
+        return self._through(self.tail, x, self.embed(batch.tokens), batch)[-1]
+
+    def _through(self, layers: range, x: Tensor, embedding: Tensor, batch: ops.Batch) -> list[Tensor]:
+        streams, inputs = [x], self.layer_inputs(embedding, batch) if self.layer_inputs else []
+        for index in layers:
+            streams.append(self.layers[index](streams[-1], batch, *inputs[index : index + 1]))
         return streams
 
     def head(self, x: Tensor, logits: Tensor) -> None:

@@ -110,4 +110,6 @@ def build(p: Parameters) -> Decoder:
     s = Settings.read(p.keys)
     latest: dict[int, SelfAttention] = {}
     layer_inputs = LayerInputs(p, s) if s.input_width else None
-    return Decoder(p, s.decoder, lambda p: Layer(p, s, latest), layer_inputs=layer_inputs)
+    return Decoder(
+        p, s.decoder, lambda p: Layer(p, s, latest), layer_inputs=layer_inputs, tail=s.decoder.depth - s.caches
+    )
