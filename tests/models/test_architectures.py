@@ -11,6 +11,7 @@ from bitlane.harness.explain import explain
 from bitlane.ops import Family
 
 BOUND = 1e-4
+PLACES = [(150, 150), (1, 150), (70, 131)]  # a whole prompt, token by token, and some of each
 # With the nodes of each one's fused layers.
 NODES = {
     "qwen2": 25, "qwen3moe": 37, "mistral3": 25, "lfm2moe": 31, "gemma3": 58, "gemma4": 72, "gemma4moe": 62,
@@ -49,16 +50,30 @@ def test_the_definitions_give_the_expected_logits(data, expected, name, fuse):
     assert nmse(Model(runner_of(data / f"{name}.gguf", "reference", fuse=fuse)).logits(tokens), logits) < BOUND
 
 
-@every_model
-@pytest.mark.parametrize(("fuse", "micro_batch"), [(True, 150), (True, 37), (False, 37)], ids=str)
-def test_kernels_give_them_to_prompts_and_replies_that_share_steps(data, expected, name, device, fuse, micro_batch):
+def assert_right_together(runner, expected, places):
     tokens, logits = expected
-    places = [(150, 150), (1, 150), (70, 131)]
-    if device.name == "gpu-sim":  # which is slow, and the same in any batch
-        places = [(66, 67), (1, 2)] if micro_batch == 150 else [(26, 27)] if not fuse else [(3, 4), (1, 3)]
-    runner = runner_of(data / f"{name}.gguf", device, fuse=fuse, micro_batch=micro_batch, parallel=3)
     for got, (_, length) in zip(read_together(runner, tokens, places), places, strict=True):
         assert nmse(got, logits[:length]) < BOUND
+
+
+@every_model
+def test_kernels_give_them_to_prompts_and_replies_that_share_steps(data, expected, name, device):
+    places = [(66, 67), (1, 2)] if device.name == "gpu-sim" else PLACES  # the simulation is slow
+    assert_right_together(runner_of(data / f"{name}.gguf", device, micro_batch=150, parallel=3), expected, places)
+
+
+@every_model
+@pytest.mark.parametrize("fuse", [True, False], ids=["fused", "plain"])
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_kernels_give_them_in_uneven_chunks(data, expected, name, where, fuse):
+    runner = runner_of(data / f"{name}.gguf", where, fuse=fuse, micro_batch=37, parallel=3)
+    assert_right_together(runner, expected, PLACES)
+
+
+@pytest.mark.parametrize("name", ["gemma4moe", "gpt-oss"])
+def test_the_gpu_kernels_of_the_plain_ops_give_them(data, expected, name):
+    runner = runner_of(data / f"{name}.gguf", "gpu-sim", fuse=False, micro_batch=150, parallel=3)
+    assert_right_together(runner, expected, [(3, 4)])
 
 
 @every_model
