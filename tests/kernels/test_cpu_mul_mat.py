@@ -31,6 +31,10 @@ def test_the_greatest_sums_do_not_overflow(cpu, format):
     # Batches too small for the matrix unit, whose sums are floats.
     actual = np.vstack([bl.mul_mat(weight, batch) for batch in np.array_split(x.astype(np.float32), 10)])
     assert (np.abs(actual - x @ values.T) <= 1e-4 * np.abs(values).sum(-1) + 1e-30).all()
+    # Uneven magnitudes come close to the limit that AVX2 sets on their sum. An overflow would be off by the whole.
+    x = x * np.random.default_rng(0).uniform(0.1, 1, x.shape)
+    actual = np.vstack([bl.mul_mat(weight, batch) for batch in np.array_split(x.astype(np.float32), 30)])
+    assert (np.abs(actual - x @ values.T) <= 0.01 * np.abs(values).sum(-1) + 1e-30).all()
 
 
 @pytest.mark.parametrize(

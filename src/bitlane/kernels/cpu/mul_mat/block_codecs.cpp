@@ -59,10 +59,19 @@ void run_columns(Floats* __restrict columns, const void* panel, i64 index) {
   const auto& run = static_cast<const typename S::Run*>(panel)[index];
   BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) {
     const int group = slot / QUAD / S::GROUP_QUADS;
-    Floats weight = run.scale[group] * to_floats(Ints(run.get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO);
+    Floats scale = run.scale[group];
+    if constexpr (S::SPLIT) scale *= to_floats(Ints(*run.factors << (slot % QUAD < 2 ? 16 : 0)) >> 16);
+    Floats weight = scale * to_floats(Ints(run.get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO);
     if constexpr (S::MINS) weight += run.bias[group];
     columns[weight_in_slot<ORDER>(slot)] = weight;
   }
+}
+
+template <class F>
+constexpr Order order_of() {
+  using L = Layout<F>;
+  if (L::SPLIT) return L::OCTETS ? Order::split_interleaved : Order::split;
+  return L::PAIRED ? Order::paired : L::OCTETS ? Order::interleaved : Order::natural;
 }
 
 // Weights of the format STORED, laid out as F.
@@ -70,9 +79,7 @@ template <class STORED, class F = STORED>
 constexpr Codec block_codec() {
   using S = SchemeOf<F>;
   constexpr int ZERO = Levels<F>::ZERO;
-  constexpr Order ORDER = Layout<STORED>::PAIRED   ? Order::paired
-                          : Layout<STORED>::OCTETS ? Order::interleaved
-                                                   : Order::natural;
+  constexpr Order ORDER = order_of<STORED>();
   constexpr bool SHARED = F::WEIGHTS == SUPER_BLOCK;
   return {
       .lanes = LANES,
@@ -81,7 +88,7 @@ constexpr Codec block_codec() {
       .gemm_width = GEMM_WIDTH<S>,
       .slab = GEMM_SLAB<S>,
       .streams = BLOCK_STREAMS,
-      .encode = quantize<S, ZERO, ORDER, SHARED>,
+      .encode = quantize<S, ZERO, ORDER, SHARED, magnitude_limit<S>(greater(ZERO, Levels<F>::TOP))>,
       .multiply_panel = multiply_panel<S, false>,
       .multiply_shared_panel = SHARED ? multiply_panel<S, SHARED> : nullptr,
       .multiply_tiles = multiply_tiles<F>,

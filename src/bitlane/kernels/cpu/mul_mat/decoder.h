@@ -17,7 +17,7 @@ struct Levels {
 };
 
 template <class F>
-using SchemeOf = SchemeFor<F::GROUP, Levels<F>::ZERO, Levels<F>::TOP>;
+using SchemeOf = SchemeFor<Layout<F>::SPLIT ? RUN : F::GROUP, Levels<F>::ZERO, Levels<F>::TOP, Layout<F>::SPLIT>;
 
 // What turns the codes of a block into levels, a class for each family. `open` does what is done once a block.
 template <class F, Family = F::FAMILY>
@@ -110,6 +110,15 @@ struct Quads {
     codebook.octets(octets, block, tables + LEVELS_BYTES, run);
     BL_UNROLLED_FOR (int octet = 0; octet < RUN_OCTETS; ++octet)
       octets[octet] = codebook.with_signs(octets[octet], signs(block, run, octet));
+#if defined(BL_AVX2)
+    if constexpr (L::SPLIT) {
+      const Words own[] = {octets[0], octets[1], octets[2], octets[3]};
+      BL_UNROLLED_FOR (int word = 0; word < RUN_OCTETS; ++word) {
+        const Words first = own[word / 2] >> word % 2 * 16, second = own[2 + word / 2] << (1 - word % 2) * 16;
+        octets[word] = Words(_mm256_blend_epi16(__m256i(first), __m256i(second), 0xAA));
+      }
+    }
+#endif
   }
 
   BL_INLINE void decode(Words (&quads)[RUN_QUADS], PackedBlock<F> block, const u8* tables, i64 run) const {
@@ -170,12 +179,16 @@ class Decoder {
   using S = SchemeOf<F>;
   // Scales are worked out ahead and kept in memory, unless a block is one run. Storing whole cache lines would cost
   // more than it saves.
-  static constexpr int KEPT_GROUPS = L::RUNS > 1 && VECTOR_BYTES < LINE_BYTES ? L::GROUPS : 0;
+  static constexpr int KEPT_GROUPS = L::RUNS > 1 && VECTOR_BYTES < LINE_BYTES && !L::SPLIT ? L::GROUPS : 0;
 
  public:
   BL_INLINE void open(PackedBlock<F> block) {
     quads_.open(block);
     const Factors factors = factors_of(block);
+    if constexpr (L::SPLIT) {
+      scales_[0] = factors.d;
+      BL_UNROLLED_FOR (int run = 0; run < L::RUNS; ++run) pairs_[run] = sub_scale_pair(block, run);
+    }
     BL_UNROLLED_FOR (int group = 0; group < KEPT_GROUPS; ++group) {
       scales_[group] = scale_of(block, factors.d, group);
       if constexpr (S::MINS) biases_[group] = factors.offset * sub_min(block, group);
@@ -188,6 +201,10 @@ class Decoder {
     const Factors factors = factors_of(block);
     typename S::Run run;
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
+    if constexpr (L::SPLIT) {
+      *run.scale = scales_[0], *run.factors = pairs_[index];
+      return run;
+    }
     BL_UNROLLED_FOR (int group = 0; group < S::GROUPS; ++group) {
       const i64 in_block = (L::RUNS > 1 ? index * S::GROUPS : 0) + group;
       run.scale[group] = KEPT_GROUPS ? scales_[in_block] : factors.d * sub_scale(block, in_block);
@@ -224,6 +241,15 @@ class Decoder {
     return to_floats(F::template scale_value<Ints>(block.field(place, F::SCALE_BITS)));
   }
 
+  // Those of a run's two groups, in 16 bits each.
+  static BL_INLINE Words sub_scale_pair(PackedBlock<F> block, int run) {
+    const int first = L::scale_place(2 * run), second = L::scale_place(2 * run + 1);
+    const Words raw = L::SCALES_IN_HALVES
+                          ? block.word(first / 32) >> first % 32 & 0x00010001 * ((1 << F::SCALE_BITS) - 1)
+                          : Words(block.field(first, F::SCALE_BITS) | block.field(second, F::SCALE_BITS) << 16);
+    return Words(F::template scale_value<Vector<i16> >(Vector<i16>(raw)));
+  }
+
   static BL_INLINE Floats scale_of(PackedBlock<F> block, Floats d, u32 group) {
     // d * (2 * raw + 1) is exact in either form. They differ only for an infinite d, which `dequantize` must keep.
     if constexpr (requires { F::IS_WIDENED; })
@@ -237,6 +263,7 @@ class Decoder {
 
   Quads<F> quads_;
   Floats scales_[L::GROUPS], biases_[L::GROUPS];
+  Words pairs_[L::SPLIT ? L::RUNS : 0];
 };
 
 // As many tiles as hold 32 rows. More only crowd L1.

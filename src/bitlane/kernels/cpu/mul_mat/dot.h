@@ -31,8 +31,14 @@ BL_INLINE Words load_bytes(const u8* from) {
 #endif
 }
 
+// With AVX2 the activations of a 16-bit sum may have to keep their mean magnitude down to this, and quantize.h sees to
+// it. Normal ones have about 44 anyway, so it costs little precision, and it lets a sum go 2.7 times as far.
+constexpr int ACTIVATION_MEAN = VECTOR_BYTES == 32 ? 47 : ACTIVATION_PEAK;
+
 // A pair of products of levels up to +-peak fits 16 bits this many times. The sum may wrap around on the way.
-constexpr int pairs_in_16_bits(int peak) { return std::bit_floor(u32(0x7FFF / (2 * ACTIVATION_PEAK * peak))); }
+constexpr int pairs_in_16_bits(int peak, int activation) {
+  return std::bit_floor(u32(0x7FFF / (2 * activation * peak)));
+}
 
 // With WIDE, `add` takes a quad in two parts: its even bytes and then its odd ones, each widened to 16 bits.
 template <bool WIDE>
@@ -47,7 +53,7 @@ struct Dot {
   Words sum;  // IN_PAIRS, of 16 bits for each half of the quad
 
   // How many quads of levels up to +-peak it can take.
-  static constexpr int depth(int peak) { return IN_PAIRS ? pairs_in_16_bits(peak) : RUN_QUADS; }
+  static constexpr int depth(int peak) { return IN_PAIRS ? pairs_in_16_bits(peak, ACTIVATION_MEAN) : RUN_QUADS; }
 
   // The sum that is worth `first` and `second` in the two halves.
   static BL_INLINE u32 worth(int first, int second) {
@@ -78,10 +84,11 @@ struct Dot {
   }
 #endif
 
-  BL_INLINE Ints total() const {
+  // AVX2 multiplies each half by its own 16 bits of `factors` for free.
+  BL_INLINE Ints total([[maybe_unused]] Words factors = broadcast(0x00010001)) const {
     if constexpr (!IN_PAIRS) return Ints(sum);
 #if defined(BL_AVX2)
-    return Ints(_mm256_madd_epi16(__m256i(sum), _mm256_set1_epi16(1)));
+    return Ints(_mm256_madd_epi16(__m256i(sum), __m256i(factors)));
 #else
     return (Ints(sum << 16) >> 16) + (Ints(sum) >> 16);
 #endif
@@ -93,7 +100,7 @@ constexpr bool is_wide([[maybe_unused]] int greatest) {
 #if defined(BL_AVX512) || defined(BL_NEON)
   return false;
 #elif defined(BL_AVX2)
-  return pairs_in_16_bits(greatest) == 0;  // vpmaddubsw would saturate
+  return pairs_in_16_bits(greatest, ACTIVATION_PEAK) == 0;  // vpmaddubsw would saturate
 #else
   return true;
 #endif

@@ -12,6 +12,9 @@
 //
 // After the words come d and the offset, in lanes of their own width. Where only seven signs of an octet are stored,
 // the top nibble of the run's word holds a scale.
+//
+// AVX2 sums the two halves of a quad apart, and can weigh each with an integer. So a run of two groups is *split*: the
+// first group takes bytes 0 and 1 of every quad, and the second bytes 2 and 3. It then costs no more than one group.
 #pragma once
 
 #include "cpu/mul_mat/dot.h"
@@ -24,6 +27,7 @@ template <class F>
 struct Layout {
   static constexpr bool GRID = F::FAMILY == Family::grid, OCTETS = GRID || F::FAMILY == Family::shifted;
   static constexpr bool PAIRED = GRID && F::SPAN == 8 && VECTOR_BYTES == 64;
+  static constexpr bool SPLIT = VECTOR_BYTES == 32 && F::GROUP == RUN / 2 && F::D_BITS == 16 && F::OFFSET_BITS == 0;
   static constexpr int RUNS = F::WEIGHTS / RUN, GROUPS = F::WEIGHTS / F::GROUP, SIGNS = F::WEIGHTS / F::SIGN_SPAN;
   static constexpr int CODES = [] {
     if constexpr (F::FAMILY == Family::trits) return F::CODES;
@@ -49,6 +53,7 @@ struct Layout {
   static constexpr int width_of_piece(int bit) { return std::bit_floor(u32(F::CODE_BITS ^ bit)); }
 
   static BL_INLINE constexpr int code_place(u32 code, int bit) {
+    if (SPLIT && !OCTETS) code = code / RUN * RUN + code % 16 / 2 * QUAD + code / 16 % 2 * 2 + code % 2;
     if constexpr (CELL > 0) {
       const int word = code / 4 * CELL / 8, cell = 8 * (code % 4) + code / 4 * CELL % 8;
       if (word % 4 < 3) return 32 * (word - word / 4) + cell + bit;
@@ -65,7 +70,14 @@ struct Layout {
     return FIRST_SIGN + sign / 4 * 32 + (PAIRED ? sign % 4 * F::SIGN_BITS + bit : 4 * bit + sign % 4);
   }
 
+  // Whether a run's two scales lie alike in the two halves of a word.
+  static constexpr bool SCALES_IN_HALVES = SPLIT && !SCALES_AMONG_SIGNS && F::SCALE_BITS % 4 == 0;
+
   static constexpr int scale_place(int group) {
+    if constexpr (SCALES_IN_HALVES) {
+      const int in_halves = group / 2 * F::SCALE_BITS;
+      return FIRST_SCALE + in_halves / 16 * 32 + group % 2 * 16 + in_halves % 16;
+    }
     return group < SCALES_AMONG_SIGNS ? FIRST_SIGN + 32 * group + 28
                                       : FIRST_SCALE + (group - SCALES_AMONG_SIGNS) * F::SCALE_BITS;
   }

@@ -14,9 +14,10 @@ namespace bitlane {
 constexpr int SHARED_RUNS = 4;
 
 // GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's; it takes its weights less LOWERING.
-template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_, int LOWERING_>
+// With SPLIT, each half of a quad has an integer factor as well, as layout.h says.
+template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_, int LOWERING_, bool SPLIT_>
 struct Scheme {
-  static constexpr bool MINS = MINS_, WIDE = WIDE_;
+  static constexpr bool MINS = MINS_, WIDE = WIDE_, SPLIT = SPLIT_;
   static constexpr int DEPTH = DEPTH_, LOWERING = LOWERING_, GROUPS = RUN / GROUP, GROUP_QUADS = GROUP / QUAD;
   static constexpr int SUMS = MINS ? GROUPS : RUN_QUADS / DEPTH, PARTS = WIDE ? 2 : 1;
 
@@ -30,6 +31,7 @@ struct Scheme {
     Words quads[RUN_QUADS][PARTS];
     Floats scale[GROUPS];
     Floats bias[MINS ? GROUPS : 0];
+    Words factors[SPLIT ? 1 : 0];
 
     BL_INLINE void set(int quad, Words weights) {
       quads[quad][0] = WIDE ? weights & EVEN_BYTES : weights ^ LOWERING * EACH_BYTE;
@@ -74,7 +76,9 @@ struct Scheme {
           Dot<WIDE>& dot = dots[token][tile];
           if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
           dot.add(runs[tile].quads[quad][part], x[token].quads[part], quad);
-          if (step == DEPTH * PARTS - 1) totals[token][tile] += dot.total();
+          if (step < DEPTH * PARTS - 1) continue;
+          if constexpr (SPLIT) totals[token][tile] += dot.total(*runs[tile].factors);
+          if constexpr (!SPLIT) totals[token][tile] += dot.total();
         }
       }
     }
@@ -82,15 +86,17 @@ struct Scheme {
 };
 
 // The scheme for groups of GROUP levels from -ZERO to TOP.
-template <int GROUP, int ZERO, int TOP, bool WIDE = is_wide(ZERO + TOP)>
-using SchemeFor =
-    Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE, lowering(ZERO + TOP)>;
+template <int GROUP, int ZERO, int TOP, bool SPLIT, bool WIDE = is_wide(ZERO + TOP)>
+using SchemeFor = Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE,
+                         lowering(ZERO + TOP), SPLIT>;
 
 // The order in which a run's weights come out of their decoder, and so that of its activations.
 enum class Order {
   natural,
-  interleaved,  // each eight go even ones first
-  paired,       // of each sixteen, a quad has weights w, w + 2, w + 8 and w + 10, for w = 0, 1, 4 and 5
+  interleaved,        // each eight go even ones first
+  paired,             // of each sixteen, a quad has weights w, w + 2, w + 8 and w + 10, for w = 0, 1, 4 and 5
+  split,              // a quad has two weights of the first sixteen, and the same two of the second
+  split_interleaved,  // the same, where each four go even ones first
 };
 
 // Which weight of a run sits in byte `slot` of its quads.
@@ -99,6 +105,8 @@ BL_INLINE constexpr int weight_in_slot(int slot) {
   const int quad = slot / QUAD, byte = slot % QUAD;
   if (ORDER == Order::interleaved) return quad / 2 * 8 + quad % 2 + 2 * byte;
   if (ORDER == Order::paired) return quad / 4 * 16 + quad / 2 % 2 * 4 + quad % 2 + byte / 2 * 8 + byte % 2 * 2;
+  if (ORDER == Order::split) return byte / 2 * 16 + 2 * quad + byte % 2;
+  if (ORDER == Order::split_interleaved) return byte / 2 * 16 + quad / 2 * 4 + quad % 2 + byte % 2 * 2;
   return slot;
 }
 
