@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
+import bitlane as bl
+from bitlane import models
 from bitlane.engine import Model, Settings, open_runner
 from bitlane.engine.engine import Engine
 from bitlane.engine.request import Request
 from bitlane.harness.check import nmse
 from bitlane.harness.explain import explain
+from bitlane.models.parameters import Parameters
 from bitlane.ops import Family
 
 BOUND = 1e-4
@@ -120,6 +123,17 @@ def logits_of(path, tokens):
 def test_keys_that_other_files_lack_or_spell_out(draft, expected, name, settings):
     tokens, logits = expected
     assert nmse(logits_of(draft(name).set(settings).save(), tokens), logits) < BOUND
+
+
+def test_gemma_3_27b_scales_its_scores_by_its_width(draft):
+    model = draft("gemma3").set({"block_count": 62})
+    model.tensors |= {
+        key.replace("blk.0", f"blk.{layer}"): model.tensors[key]
+        for key in model.named(r"blk\.0")
+        for layer in range(62)
+    }
+    layers = models.build(Parameters(bl.read_gguf(model.save()))).layers
+    assert layers[0].mixer.settings.scale == pytest.approx((64 / 2) ** -0.5)
 
 
 @pytest.mark.parametrize("name", ["gemma4"])

@@ -1,9 +1,9 @@
 """Reading the files of a transformers checkpoint."""
 
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,40 @@ class Weight:
 
 
 @dataclass(frozen=True)
+class Sizes:
+    """What conversion needs of any config.json. All are positive."""
+
+    layers: int
+    width: int
+    feed_forward: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
+    norm_epsilon: float
+
+    def __post_init__(self) -> None:
+        for key, value in asdict(self).items():
+            if not all(0 < number < 2**32 for number in np.ravel(value)):
+                raise ValueError(f"the model's {key.replace('_', ' ')} is {value}")
+
+    @property
+    def keys(self) -> dict[str, Any]:
+        return {
+            "block_count": self.layers,
+            "context_length": self.context,
+            "embedding_length": self.width,
+            "feed_forward_length": self.feed_forward,
+            "attention.head_count": self.heads,
+            "attention.head_count_kv": self.kv_heads,
+            "attention.key_length": self.head_size,
+            "attention.value_length": self.head_size,
+            "attention.layer_norm_rms_epsilon": self.norm_epsilon,
+        }
+
+
+@dataclass(frozen=True)
 class Recipe:
     """What a config.json means for conversion."""
 
@@ -44,12 +78,6 @@ class Recipe:
 def require_setting(key: str, value: object, *supported: object) -> None:
     if value not in supported:
         raise cannot_convert(f"a model whose {key} is {value!r}, only {' or '.join(map(str, supported))}")
-
-
-def require_positive(sizes: Mapping[str, Any]) -> None:
-    for key, value in sizes.items():
-        if not all(0 < number < 2**32 for number in np.ravel(value)):
-            raise ValueError(f"the model's {key.replace('_', ' ')} is {value}")
 
 
 @contextmanager

@@ -2,47 +2,27 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitlane.files.checkpoint import Recipe, Weight, require_positive, require_setting
+from bitlane.files.checkpoint import Recipe, Sizes, Weight, require_setting
 
 LLAMA3_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclass(frozen=True)
-class Config:
-    """What conversion needs of config.json."""
-
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    context: int
-    norm_epsilon: float
+class Config(Sizes):
     rope_base: float
     llama3_scaling: tuple[float, ...]  # the values of LLAMA3_SCALING, or empty
 
 
 def recipe(raw: dict[str, Any]) -> Recipe:
     config = _config(raw)
-    keys = {
-        "block_count": config.layers,
-        "context_length": config.context,
-        "embedding_length": config.width,
-        "feed_forward_length": config.feed_forward,
-        "attention.head_count": config.heads,
-        "attention.head_count_kv": config.kv_heads,
-        "attention.key_length": config.head_size,
-        "attention.value_length": config.head_size,
-        "attention.layer_norm_rms_epsilon": config.norm_epsilon,
+    keys = config.keys | {
         "rope.dimension_count": config.head_size,
         "rope.freq_base": config.rope_base,
     }
@@ -67,7 +47,7 @@ def _config(raw: dict[str, Any]) -> Config:
     require_setting("rope_type", rope["rope_type"], "default", "llama3")
     require_setting("partial_rotary_factor", (rope | raw).get("partial_rotary_factor") or 1, 1)
     width, heads = int(raw["hidden_size"]), int(raw["num_attention_heads"])
-    config = Config(
+    return Config(
         layers=int(raw["num_hidden_layers"]),
         width=width,
         feed_forward=int(raw["intermediate_size"]),
@@ -80,8 +60,6 @@ def _config(raw: dict[str, Any]) -> Config:
         rope_base=float(rope["rope_theta"]),
         llama3_scaling=tuple(float(rope[key]) for key in LLAMA3_SCALING if rope["rope_type"] == "llama3"),
     )
-    require_positive(asdict(config))
-    return config
 
 
 def _rope_factors(config: Config) -> NDArray[np.float32]:

@@ -2,29 +2,18 @@
 
 import math
 from collections.abc import Collection, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from bitlane.files.checkpoint import Recipe, Weight, require_positive, require_setting
+from bitlane.files.checkpoint import Recipe, Sizes, Weight, require_setting
 
 MOST_LAYERS = 2**16
 
 
 @dataclass(frozen=True)
-class Config:
-    """What conversion needs of config.json."""
-
-    layers: int
-    width: int
-    feed_forward: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    context: int
-    norm_epsilon: float
+class Config(Sizes):
     inner: int  # Mamba's channels
     groups: int
     rank: int
@@ -35,16 +24,8 @@ class Config:
 def recipe(raw: dict[str, Any]) -> Recipe:
     config = _config(raw)
     hybrids = _hybrid_layers(raw, config.layers)
-    keys = {
-        "block_count": config.layers,
-        "context_length": config.context,
-        "embedding_length": config.width,
-        "feed_forward_length": config.feed_forward,
-        "attention.head_count": config.heads,
+    keys = config.keys | {
         "attention.head_count_kv": [config.kv_heads * (layer in hybrids) for layer in range(config.layers)],
-        "attention.key_length": config.head_size,
-        "attention.value_length": config.head_size,
-        "attention.layer_norm_rms_epsilon": config.norm_epsilon,
         "rope.dimension_count": 0,
         "ssm.conv_kernel": config.taps,
         "ssm.inner_size": config.inner,
@@ -83,7 +64,6 @@ def _config(raw: dict[str, Any]) -> Config:
         state_size=int(raw.get("mamba_d_state", 16)),
         taps=int(raw.get("mamba_d_conv", 4)),
     )
-    require_positive(asdict(config))
     if config.layers > MOST_LAYERS:
         raise ValueError(f"the model's layers is {config.layers}")
     return config

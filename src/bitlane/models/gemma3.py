@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 from bitlane import ops
 from bitlane.models.attention import WINDOW_KEY, AttentionSettings, SelfAttention, read_window
 from bitlane.models.decoder import Decoder
 from bitlane.models.keys import Keys
 from bitlane.models.layers import FeedForward, Layer, Norm
+from bitlane.models.llama import Settings
 from bitlane.models.parameters import Parameters
 from bitlane.models.rope import RopeSettings
 from bitlane.models.settings import DecoderSettings, hidden_width
@@ -34,20 +34,13 @@ def read_attention(keys: Keys, period: int | None, local_suffix: str = "") -> At
     return replace(own, rope=RopeSettings.read_local(keys, own.size, local_suffix), window=window)
 
 
-@dataclass(frozen=True)
-class Settings:
-    decoder: DecoderSettings
-    attention: tuple[AttentionSettings, ...]  # for each layer
-    hidden: tuple[int, ...]
+def read_settings(keys: Keys) -> Settings:
+    def attention(keys: Keys) -> AttentionSettings:
+        own = read_attention(keys, period=6)
+        return replace(own, scale=math.sqrt(own.heads / decoder.width)) if decoder.depth == DEPTH_OF_27B else own
 
-    @classmethod
-    def read(cls, keys: Keys) -> Self:
-        def attention(keys: Keys) -> AttentionSettings:
-            own = read_attention(keys, period=6)
-            return replace(own, scale=math.sqrt(own.heads / decoder.width)) if decoder.depth == DEPTH_OF_27B else own
-
-        decoder = read_decoder(keys)
-        return cls(decoder, decoder.each_layer(keys, attention), decoder.each_layer(keys, hidden_width))
+    decoder = read_decoder(keys)
+    return Settings(decoder, decoder.each_layer(keys, attention), decoder.each_layer(keys, hidden_width))
 
 
 class NormedFeedForward:
@@ -80,5 +73,5 @@ def layer(p: Parameters, s: Settings) -> Block:
 
 
 def build(p: Parameters) -> Decoder:
-    s = Settings.read(p.keys)
+    s = read_settings(p.keys)
     return Decoder(p, s.decoder, lambda p: layer(p, s))
