@@ -1,8 +1,8 @@
 // Copies moves that no plan has seen, each with the loop that suits it. Axis 0 counts the bytes of a dense run.
 //
 // A task owns an even share of every large move, and the whole of the small ones that start in its share of the bytes.
+#include <algorithm>
 #include <bit>
-#include <utility>
 
 #include "cpu/copies/runs.h"
 
@@ -37,16 +37,17 @@ void copy_lone_words(Task task, Move move, bool streams) {
   move.count /= word;
   for (int axis = 0; axis < MOST_AXES; ++axis) move.axes[axis] = axis + 1 < MOST_AXES ? move.axes[axis + 1] : Axis{1};
 
+  // The axis along which the source is dense comes second, if the loop gains from that.
   const Axis x = move.axes[0];
-  if (x.to_stride == word && x.size * word >= SQUARE_BYTES && move.count >= LEAST_TILED_WORDS) {
-    for (int y = 1; y < MOST_AXES; ++y) {
-      if (move.axes[y].from_stride != word || move.axes[y].size * word < VECTOR_BYTES) continue;
-      std::swap(move.axes[1], move.axes[y]);
-      return transpose_words(task, move, word, streams);
-    }
-  }
-  x.size < SHORT_STRETCH&& move.axes[1].size >= SHORT_STRETCH ? copy_in_bands(task, move, word)
-                                                              : copy_words(task, move, word);
+  Axis *const second = move.axes + 1, *const end = move.axes + MOST_AXES;
+  Axis* const y = std::find_if(second, end, [&](const Axis& axis) { return axis.from_stride == word; });
+  const bool is_wide = y != end && x.size * word >= SQUARE_BYTES && y->size * word >= VECTOR_BYTES;
+  const bool in_tiles = is_wide && x.to_stride == word && move.count >= LEAST_TILED_WORDS;
+  const bool is_short = x.size < SHORT_STRETCH;
+  if (in_tiles || (is_short && y != end && y->size >= SHORT_STRETCH)) std::rotate(second, y, y + 1);
+
+  if (in_tiles) return transpose_words(task, move, word, streams);
+  is_short && second->size >= SHORT_STRETCH ? copy_in_bands(task, move, word) : copy_words(task, move, word);
 }
 
 void unplanned_copy(Task task, List<Move> moves, i64 bytes, bool streams) {
