@@ -13,15 +13,13 @@ __global__ void __launch_bounds__(THREADS, 1) selective_step(ScanOperands io) {
   const int head = BY_HEADS ? channel / io.head_size : channel, group = channel / io.group_size;
   release_next_kernel();
   const Span span = io.batch.span(blockIdx.y);
-  const float *before = io.states[span.source][channel] + first, *a = io.a[head] + (BY_HEADS ? 0 : first);
-  prefetch_to_l2(before), prefetch_to_l2(a);
-  prefetch_to_l2(io.dt_bias + head), prefetch_to_l2(io.d + head);
+  // No other kernel of a program writes this state, so it need not wait.
+  auto state = exists && span.length ? load<4>(io.states[span.source][channel] + first) : Pack<float, 4>{};
+  const auto rates = load<BY_HEADS ? 1 : 4>(io.a[head] + (BY_HEADS ? 0 : first));
+  const float bias = io.dt_bias[head], skip = io.d[head];
   wait_for_previous_kernel();
   if (!span.length) return;
 
-  auto state = exists ? load<4>(before) : Pack<float, 4>{};
-  const auto rates = load<BY_HEADS ? 1 : 4>(a);
-  const float bias = io.dt_bias[head], skip = io.d[head];
 #pragma unroll 1
   for (int token = span.first; token < span.first + span.length; ++token) {
     const auto b = load_unaligned(io.b[token][group] + first), c = load_unaligned(io.c[token][group] + first);
