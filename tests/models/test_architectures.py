@@ -106,6 +106,12 @@ def test_a_row_has_the_same_bits_in_any_company(data, expected, name):
     np.testing.assert_array_equal(crowd[1], alone)
 
 
+@pytest.mark.parametrize(("name", "count"), [("zamba", 24), ("blackmamba", 3), ("qwen2", 0)])
+def test_explain_counts_the_strided_projections(data, name, count):
+    for graph in explain(runner_of(data / f"{name}.gguf")).values():
+        assert (graph["strided_products"], graph["densify_copies"]) == (count, 0)
+
+
 def logits_of(path, tokens):
     return Model(runner_of(path)).logits(tokens)
 

@@ -11,8 +11,9 @@ from bitlane.engine.programs import Kind
 from bitlane.graph import Plan
 from bitlane.harness.summary import counted, size
 from bitlane.models.parameters import Use
-from bitlane.ops import Family
+from bitlane.ops import Family, Projection
 from bitlane.quants import Packed
+from bitlane.tensor import Role
 
 
 def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
@@ -29,6 +30,7 @@ def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
         "off_device": off.total(),
         "splits": splits,
         "fallbacks": sum(len(plan.fallbacks) for plan in plans),
+        "strided_products": sum(isinstance(p.node, Projection) and _is_strided(p.node) for p in nodes),
         "densify_copies": len(copies),
         "densify_bytes": sum(copies),
         "arena_bytes": {
@@ -49,6 +51,11 @@ def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
             for placed in all_placed
         ],
     }
+
+
+def _is_strided(node: Projection) -> bool:
+    """Whether it reads a slice of wider rows, as Mamba's time step does, with no copy."""
+    return not node.gate and node.x.nbytes < node.x.buffer.nbytes and node.x.buffer.role is Role.TRANSIENT
 
 
 def explain(runner: Runner) -> dict[str, Any]:
@@ -87,6 +94,8 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
         rows = graph["placement"]
         yield f"{phase}: {graph['summary']}"
         yield f"  kernels: {counted(row['kernel'] for row in rows if not row['densify'])}"
+        if graph["strided_products"]:
+            yield f"  {graph['strided_products']} products read a slice of wider rows where it lies"
         if graph["densify_copies"]:
             yield f"  {graph['densify_copies']} densify copies, {graph['densify_bytes']:,} bytes"
         causes = Counter(
