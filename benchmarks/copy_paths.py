@@ -27,7 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("-n", "--generate", type=int, default=128)
     parser.add_argument("-r", "--repetitions", type=int, default=3, help="in each of the two turns")
     args = parser.parse_args(arguments)
-    context = max(args.prompt, args.generate + 1)
+    context = max(args.prompt, args.generate) + 2
     fused = Settings(device=args.device, threads=args.threads, context=context, strict=True)
     variants = {"none": fused, "--no-fuse": replace(fused, fuse=False)}
     variants |= {f"--no-fuse --disable {path}": replace(fused, fuse=False, disabled=[path]) for path in PATHS}

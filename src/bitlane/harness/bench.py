@@ -32,7 +32,7 @@ class Test:
 
     @property
     def context(self) -> int:
-        read = self.n_depth + max(self.n_prompt, self.n_gen + 1, (REWRITTEN_TOKENS + 1) * bool(self.n_depth))
+        read = self.n_depth + 1 + max(self.n_prompt, self.n_gen + 1, (REWRITTEN_TOKENS + 1) * bool(self.n_depth))
         return read + 1  # or the engine would warn that it is full
 
     def __str__(self) -> str:

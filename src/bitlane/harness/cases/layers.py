@@ -9,6 +9,7 @@ from bitlane import ops
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.cases.batches import UNEVEN_PROMPTS, UNEVEN_REPLIES, Layout, one, replies
 from bitlane.ops.rope import Temperature
+from bitlane.ops import Family
 from bitlane.ops.sample import ADJUSTMENT, Draw, encode_draws
 from bitlane.tensor import I32, Array, Role, Tensor, ceil_div
 
@@ -349,6 +350,7 @@ def _tests() -> Iterator[Case]:
         )
         yield from (conv_update(layout, 136, model) for model in ("qwen35", "mamba", "lfm2"))
         yield from (delta_rule(layout, 2, 4, 32), delta_rule(layout, 1, 2, 128), selective_scan(layout, 136))
+    yield delta_rule(Layout(Family.DECODE, ((5, 17), (0, 9)), padding=6), 2, 6, 128)
     yield from (delta_rule(one(150), 1, 3, 64, fastest=60), delta_rule(one(200), 1, 1, 64, fastest=0.01, alike=3))
     yield from (sample(12, 40), sample(30, 320), take(9), take(70))
     yield from (sample(3, 9011, logits) for logits in LOGITS)

@@ -7,7 +7,7 @@ from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.ops.causal_conv import Convolution
 from bitlane.tensor import Tensor, ceil_div
 
-THREADS, RUN = 128, 16
+THREADS, RUN, DECODE_RUN = 128, 16, 4
 
 
 def _gate(node: Convolution, *inputs: Tensor | None) -> Refusal | None:
@@ -25,8 +25,9 @@ def _launch(
     output_gate: Tensor | None = None,
 ) -> list[Launch]:
     (channels, width), batch = node.taps.shape, node.batch
-    run, pieces = (RUN, batch.most_pieces(RUN)) if batch.family is ops.Family.PREFILL else (1, batch.spans)
-    kernel = instance("layers/conv.cu", "conv", width, run, node.silu, bool(input_gate), bool(output_gate))
+    is_decode = batch.family is ops.Family.DECODE
+    run, pieces = (1 if batch.rows == 1 else DECODE_RUN, batch.spans) if is_decode else (RUN, batch.most_pieces(RUN))
+    kernel = instance("layers/conv.cu", "conv", width, run, is_decode, node.silu, bool(input_gate), bool(output_gate))
     inputs = heads(node.states), heads(histories), rows(x), x.step(1), rows(node.taps), node.bias
     operands = rows(node.out), *inputs, rows(input_gate), rows(output_gate), batch.argument, channels
     return [launch(kernel, (ceil_div(channels, THREADS), pieces), THREADS, operands)]

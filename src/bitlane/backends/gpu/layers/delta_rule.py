@@ -9,6 +9,7 @@ from bitlane.tensor import F32, U8, Tensor, round_up
 
 WARP_ROWS = 16  # of a state, in the recurrent kernel
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
+WIDE = (4, 2)
 CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4
 
 
@@ -31,11 +32,18 @@ def _gate_recurrent(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
     return _gate(node, LARGEST_RECURRENT_HEAD)
 
 
+def _recurrent_shape(size: int, states: int, device: Gpu) -> tuple[int, int]:
+    """A lane's columns, and the blocks of a multiprocessor. Few states need many blocks, and many need wide loads."""
+    is_wide = size == LARGEST_CHUNKED_HEAD and states >= device.target.multiprocessors
+    return WIDE if is_wide else (1, 1)
+
+
 def _plan_recurrent(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
     (_, value_heads, size), key_heads = node.v.shape, node.k.shape[1]
-    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size, WARP_ROWS)
+    columns, residents = _recurrent_shape(size, value_heads * node.batch.spans, device)
+    kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size, WARP_ROWS, columns, residents)
     operands = (heads(node.out), (node.states, value_heads), *map(heads, (node.q, node.k, node.v)))
-    grid, threads = (size // WARP, value_heads, node.batch.spans), size // WARP_ROWS * WARP
+    grid, threads = (size // (WARP * columns), value_heads, node.batch.spans), size // WARP_ROWS * WARP
     return [launch(kernel, grid, threads, *operands, _gates(node), node.batch.argument, key_heads, float(node.eps))]
 
 

@@ -2,7 +2,7 @@
 //
 // A thread owns one channel, and keeps its window in registers. For prompts, a block takes one run of a span. Only the
 // first run reaches back into the state, so that one also replaces it, with no race. For decoding, a block takes a
-// whole span, in runs of one row.
+// whole span, in short runs.
 #include "gpu/layers/operands.h"
 
 namespace bitlane {
@@ -20,10 +20,9 @@ struct ConvOperands {
   alignas(8) int channels;
 };
 
-template <int WIDTH, int RUN, bool SILU, bool INPUT_GATE, bool OUTPUT_GATE>
+template <int WIDTH, int RUN, bool WHOLE_SPAN, bool SILU, bool INPUT_GATE, bool OUTPUT_GATE>
 __global__ void conv(const __grid_constant__ ConvOperands io) {
   constexpr int HISTORY = WIDTH - 1;
-  constexpr bool WHOLE_SPAN = RUN == 1;
   static_assert(WHOLE_SPAN || (RUN >= HISTORY && PAGE % RUN == 0), "a checkpoint ends a run");
   const int channel = lesser<int>(blockIdx.x * blockDim.x + threadIdx.x, io.channels - 1);
   release_next_kernel();
@@ -53,7 +52,7 @@ __global__ void conv(const __grid_constant__ ConvOperands io) {
   float window[HISTORY + RUN], gates[RUN], latest[HISTORY];
 #pragma unroll
   for (int i = 0; i < HISTORY; ++i) window[i] = input_or_history(piece.start - HISTORY + i);
-  if (!WHOLE_SPAN && piece.start == 0)
+  if (RUN > 1 && piece.start == 0)
 #pragma unroll
     for (int i = 0; i < HISTORY; ++i) latest[i] = input_or_history(span.length - HISTORY + i);
 
@@ -76,7 +75,7 @@ __global__ void conv(const __grid_constant__ ConvOperands io) {
     start += RUN;
   } while (WHOLE_SPAN && start < span.length);
 
-  if (piece.start == 0) save(span.target, WHOLE_SPAN ? window : latest);
+  if (piece.start == 0) save(span.target, RUN > 1 ? latest : window);
   if (!WHOLE_SPAN && start <= span.length)
     if (const int slot = io.batch.checkpoint(span.first + start - 1)) save(slot, window);
 }
