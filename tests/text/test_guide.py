@@ -236,3 +236,24 @@ def test_odd_tools_do_not_fail_the_request_or_loosen_the_others(reply, syntax):
 def test_a_bad_schema_is_refused_with_its_cause(reply, schema, cause):
     with pytest.raises(BitlaneError, match=f"the schema cannot be enforced: [^\n|]*{cause}[^\n|]*$"):
         reply(Hermes, schema=schema)
+
+
+@pytest.mark.parametrize("syntax", SYNTAXES)
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_huge_max_length_lets_a_string_end(reply, syntax, strict):
+    parameters = {"properties": {"a": {"type": "string", "minLength": 1, "maxLength": 10**6}}, "required": ["a"]}
+    wanted = [("f", {"a": "<b>\n"})]
+    assert (
+        calls(reply(syntax, syntax().write(wanted), tools=[tool("f", parameters, strict=strict)], choice=tool("f")))
+        == wanted
+    )
+
+
+@pytest.mark.parametrize("syntax", [Xml, Hermes])
+def test_an_agents_hundred_kilobytes_of_tools_are_enforced(reply, syntax):
+    tools = [tool(f"mcp__tool{index}", PARAMETERS, description="Edits. " * 40) for index in range(120)]
+    assert len(json.dumps(tools)) > 100_000
+    start = syntax().write([("mcp__tool77", {"wrong": 1})])
+    ((name, arguments),) = calls(reply(syntax, start, tools=tools, choice="required", parallel=False))
+    assert name == "mcp__tool77"
+    jsonschema.validate(arguments, PARAMETERS)

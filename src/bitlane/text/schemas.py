@@ -88,11 +88,6 @@ def branches(schema: object, root: Schema) -> list[Schema]:
     return list(split(schema))
 
 
-def is_any_string(part: Schema) -> bool:
-    """Of a branch of the type "string"."""
-    return not part.keys() & {"const", "pattern", "format", "minLength", "maxLength"}
-
-
 def _resolve(pointer: str, root: Schema) -> Any:
     """Only what is inside `root`. Nothing is ever fetched."""
     document, *path = pointer.split("/")

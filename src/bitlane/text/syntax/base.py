@@ -16,6 +16,7 @@ Call = tuple[str, Mapping[str, Any]]  # a name and its arguments
 PairRules = Callable[[str, str, list[Schema], Tool], Iterator[str]]
 
 MAX_PARAMETERS = 64  # llguidance gives a rule that many bits
+LONGEST_COUNTED = 256  # a longer `maxLength` slows each mask, and llguidance cannot intersect it with another rule
 # Models write either Python's spelling or JSON's.
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null", "true": "true", "false": "false", "null": "null"}
 
@@ -115,15 +116,17 @@ def parameter_rules(rule: str, tool: Tool, pair_rules: PairRules, separator: str
         yield f'{name}_separator::_: "" %if eq(_, 0) | {literal(separator)} %if ne(_, 0)'
 
 
-def string_limits(part: Schema) -> list[str]:
-    """Lark's regular expressions, all of which a string without escapes must match."""
+def limited_text(part: Schema, tool: Tool, without_end: str) -> str:
+    """Lark for a string without escapes, or "" if any will do. `without_end` is the texts that do not hold its end."""
     from llguidance import regex_to_lark
 
-    limits = []
-    if part.keys() & {"minLength", "maxLength"}:
-        least, most = part.get("minLength", 0), part.get("maxLength")
-        limits.append(f"/(?s:.){{{int(least)},{'' if most is None else int(most)}}}/")
+    limits, least, most = [], int(part.get("minLength", 0)), part.get("maxLength")
+    is_long = most is not None and most > LONGEST_COUNTED
+    if is_long and not tool.strict:
+        is_long, most = False, None
+    if least or most is not None:
+        limits.append(f"/(?s:.){{{least},{'' if most is None else int(most)}}}/")
     if isinstance(wanted := part.get("pattern"), str):
         before, after = ("" if wanted.startswith("^") else "(?s:.*)"), ("" if wanted.endswith("$") else "(?s:.*)")
         limits.append(f"/{before}({regex_to_lark(wanted.removeprefix('^').removesuffix('$'), 'dw')}){after}/")
-    return limits
+    return f"({' & '.join(limits if is_long else [*limits, without_end])})" if limits else ""

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from bitlane.text.message import Deltas
-from bitlane.text.schemas import Schema, branches, is_any_string, literal
-from bitlane.text.syntax.base import Call, Syntax, parameter_rules, string_limits
+from bitlane.text.schemas import Schema, branches, literal
+from bitlane.text.syntax.base import Call, Syntax, limited_text, parameter_rules
 from bitlane.text.syntax.literals import read_literal
 from bitlane.text.syntax.scanner import Match, Reading, Scanner
 from bitlane.text.tools import Tool
@@ -73,11 +73,11 @@ def _value_rules(rule: str, parts: list[Schema], tool: Tool) -> Iterator[str]:
         match part:
             case {"const": str(text)}:
                 yield f"{name}: {literal(_written(text))}"
-            case {"type": "string"} if is_any_string(part):
-                yield f"{name}: quoted"
-            case {"type": "string"} if "format" not in part and (limits := string_limits(part)):
+            case {"type": "string"} if "format" not in part and (text := limited_text(part, tool, "NO_QUOTE")):
                 yield f"{name}: {literal(QUOTE)} {name}_text"
-                yield f"{name}_text[lazy]: ({' & '.join(limits)} & NO_QUOTE) {literal(QUOTE)}"
+                yield f"{name}_text[lazy]: {text} {literal(QUOTE)}"
+            case {"type": "string"} if "format" not in part:
+                yield f"{name}: quoted"
             case {"type": "array"} if part.keys() <= _PLAIN_LIST and all(i.get("type") == "string" for i in items):
                 yield f'{name}: "[" ({name}_item ("," {name}_item)*)? "]"'
                 yield from _value_rules(f"{name}_item", items, tool)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 
 from bitlane.text.message import Deltas
-from bitlane.text.schemas import Schema, is_any_string, literal
+from bitlane.text.schemas import Schema, literal
 from bitlane.text.syntax.base import Call, Syntax, parameter_rules
 from bitlane.text.syntax.literals import read_literal
 from bitlane.text.syntax.scanner import Match, Reading, Scanner
@@ -81,7 +81,7 @@ def _value_rule(part: Schema, tool: Tool) -> str:
     match part:
         case {"const": str(text)} if "'" not in text and text.isprintable():
             python = literal(repr(text))
-        case {"type": "string"} if is_any_string(part):
+        case {"type": "string"} if not part.keys() & {"const", "pattern", "format", "minLength", "maxLength"}:
             python = "QUOTED"
         case {"type": "boolean"} if "const" not in part:
             python = '"True" | "False"'

@@ -6,7 +6,7 @@ from typing import Any
 
 from bitlane.text.message import Deltas
 from bitlane.text.schemas import JSON_TYPES, Schema, literal
-from bitlane.text.syntax.base import PYTHON_WORDS, Call, Syntax, inside_string, parameter_rules, string_limits
+from bitlane.text.syntax.base import PYTHON_WORDS, Call, Syntax, inside_string, limited_text, parameter_rules
 from bitlane.text.syntax.scanner import Match, Reading, Scanner
 from bitlane.text.tools import Tool
 
@@ -100,8 +100,8 @@ def _value_rule(rule: str, part: Schema, tool: Tool) -> str:
     match part:
         case {"const": str(text)}:
             return f"{rule}: {literal(text + _END)}"
-        case {"type": "string"} if limits := string_limits(part):
-            return f"{rule}[lazy]: ({' & '.join(limits)} & NO_END) {literal(_END)}"
+        case {"type": "string"} if text := limited_text(part, tool, "NO_END"):
+            return f"{rule}[lazy]: {text} {literal(_END)}"
         case {"type": "string"}:
             return f"{rule}: text"
         case {"type": "boolean"} if "const" not in part:
