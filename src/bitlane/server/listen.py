@@ -1,6 +1,7 @@
 """The socket, uvicorn, and the end of the process's service."""
 
 import logging
+import resource
 import signal
 import socket
 
@@ -50,6 +51,8 @@ def serve(model: Model, settings: ServerSettings, listener: socket.socket) -> No
     # uvicorn has its own handler while it runs, and then raises the signal again. That must not kill a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     favour_the_engine()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]  # at the usual 1,024, a full queue could not say so
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     listener.listen(config.backlog)
     host, port = listener.getsockname()[:2]
     log.info("%r is listening on http://%s:%d", model, f"[{host}]" if ":" in host else host, port)
