@@ -89,7 +89,7 @@ def bench(model: Model, test: Test, repetitions: int, seed: int | None = None) -
         raise BitlaneError("--spec-synth-len needs a drafter; give one with -md")
     random = np.random.default_rng(seed)
     pasts = [random_tokens(model, test.n_depth, index) for index in range(test.n_parallel)]
-    if test.n_depth:  # this leaves a state at the last page of each
+    if test.n_depth and test.n_prompt:  # this leaves a state at the last page of each
         _read(model, pasts, REWRITTEN_TOKENS + 1, random)
     runs = [
         _read(model, pasts, test.n_prompt, random) if test.n_prompt else _generate(model, pasts, test, random)
