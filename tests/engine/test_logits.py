@@ -58,7 +58,7 @@ def test_any_count_of_layers_may_be_on_the_gpu(load, expected, gpu, name, layers
     tokens, logits = (whole[: affordable(gpu, 4)] for whole in expected(name))
     model = load(name, gpu, gpu_layers=layers, strict=True, micro_batch=4, context=256)
     assert nmse(model.logits(tokens), logits) < FLOAT_BOUND
-    assert explain(model._runner)["decode"]["splits"] == 1 + (0 < layers < 4)
+    assert explain(model._runner)["prefill"]["splits"] == 1 + (0 < layers < 4)
 
 
 def test_experts_may_stay_on_the_cpu(load, expected, gpu):

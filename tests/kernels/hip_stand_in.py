@@ -1,6 +1,8 @@
 """Runs Bitlane's command line on a stand-in for ROCm: `python hip_stand_in.py ARCH[,ARCH...] WAVE ARGUMENTS...`.
 
 AMD's real Python bindings load it as their C libraries. Memory is the host's, and kernels are those of gpu-sim.
+A stream puts its work off until something waits for it, so a missing wait gives a wrong result. PINNABLE limits the
+bytes that may be pinned.
 """
 
 import ctypes
@@ -12,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from collections import deque
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
@@ -38,6 +41,7 @@ class Rocm:
     def __init__(self, archs, wave):
         self.archs, self.wave, self.current = archs, wave, 0
         self.objects, self.captures, self.clock = {}, {}, 0
+        self.streams, self.pinned = [], {}
 
     def create(self, out, thing):
         self.objects[id(thing)] = thing
@@ -48,7 +52,19 @@ class Rocm:
 
     def enqueue(self, stream, work):
         assert self.objects[stream]["device"] == self.current
-        self.captures[stream].append(work) if stream in self.captures else work()
+        self.captures.get(stream, self.objects[stream]["queue"]).append(work)
+
+    def finish(self, queue, last=None):
+        """Up to the `last` work, or all of it."""
+        while queue and (last is None or last in queue):
+            queue.popleft()()
+
+    def pin(self, address, nbytes):
+        if sum(self.pinned.values()) + nbytes > int(os.environ.get("PINNABLE", MEMORY_BYTES)):
+            return OUT_OF_MEMORY
+        assert all(address + nbytes <= start or start + size <= address for start, size in self.pinned.items())
+        self.pinned[address] = nbytes
+        return 0
 
     def hipRuntimeGetVersion(self, out):
         put(out, 79_999_999, c_int)  # no real one, which would share its compiled kernels
@@ -80,6 +96,27 @@ class Rocm:
         self.objects[address := memory.ctypes.data + -memory.ctypes.data % 256] = memory
         return put(out, address)
 
+    def hipFree(self, address):
+        for stream in self.streams:
+            self.finish(stream["queue"])
+        self.destroy(address)
+
+    def hipHostMalloc(self, out, nbytes, flags):
+        return self.hipMalloc(out, nbytes) or self.pin(c_void_p.from_address(out).value, nbytes)
+
+    def hipHostFree(self, address):
+        self.hipHostUnregister(address), self.destroy(address)
+
+    def hipHostRegister(self, address, nbytes, flags):
+        return self.pin(address, nbytes)
+
+    def hipHostUnregister(self, address):
+        del self.pinned[address]
+
+    def hipHostGetDevicePointer(self, out, address, flags):
+        assert address in self.pinned
+        put(out, address)
+
     def hipMemsetD8Async(self, to, value: ctypes.c_uint8, nbytes, stream):
         self.enqueue(stream, lambda: ctypes.memset(to, value, nbytes))
 
@@ -87,10 +124,16 @@ class Rocm:
         self.enqueue(stream, lambda: ctypes.memmove(to, source, nbytes))
 
     def hipStreamCreateWithFlags(self, out, flags):
-        self.create(out, {"device": self.current})
+        self.streams.append({"device": self.current, "queue": deque()})
+        self.create(out, self.streams[-1])
 
     def hipStreamSynchronize(self, stream):
         assert stream not in self.captures
+        self.finish(self.objects[stream]["queue"])
+
+    def hipStreamWaitEvent(self, stream, event, flags):
+        place = self.objects[event]["place"]
+        self.enqueue(stream, lambda: self.finish(*place))
 
     def hipStreamBeginCapture(self, stream, mode):
         self.captures[stream] = []
@@ -110,6 +153,13 @@ class Rocm:
 
     def hipEventRecordWithFlags(self, event, stream, flags):
         self.enqueue(stream, lambda: self.objects[event].update(time=self.clock))
+
+    def hipEventRecord(self, event, stream):
+        self.enqueue(stream, marker := lambda: None)
+        self.objects[event]["place"] = self.objects[stream]["queue"], marker
+
+    def hipEventSynchronize(self, event):
+        self.finish(*self.objects[event]["place"])
 
     def hipEventElapsedTime(self, out, start, stop):
         put(out, self.objects[stop]["time"] - self.objects[start]["time"], c_float)
@@ -183,7 +233,7 @@ class Rocm:
 
         self.enqueue(self.objects[handle]["stream"], run)
 
-    hipFree = hipGraphDestroy = hipGraphExecDestroy = hipEventDestroy = destroy
+    hipGraphDestroy = hipGraphExecDestroy = hipEventDestroy = destroy
     hipMemcpyDtoHAsync = hipMemcpyHtoDAsync
 
     def call(self, name, words):

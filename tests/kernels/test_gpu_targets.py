@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 from bitlane.backends import open_device
+from bitlane.backends.gpu import relayout
 from bitlane.backends.gpu.device import Launch, instance
 from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.gpu.rtc import amd_options
@@ -67,7 +68,7 @@ def launched(target):
         for case in CASES:
             link(Inputs(device, []).build(case), device)
     steps.extend(device.stream_read(Tensor.empty((2**18,), I32))[0])
-    kernels = sorted({step.kernel for step in steps if isinstance(step, Launch)})
+    kernels = sorted({relayout.kernel(16), *(step.kernel for step in steps if isinstance(step, Launch))})
     return {source: list(instances) for source, instances in groupby(kernels, lambda kernel: kernel.source)}
 
 

@@ -1,5 +1,6 @@
 """The `hip` device's Python, through AMD's real bindings, on the stand-in for ROCm beside this file."""
 
+import os
 import re
 import subprocess
 import sys
@@ -10,9 +11,9 @@ import pytest
 pytest.importorskip("hip", reason="AMD's hip-python is not installed")
 
 
-def bitlane(*arguments, gpus="gfx1151,gfx1201", wave=32):
+def bitlane(*arguments, gpus="gfx1151,gfx1201", wave=32, **variables):
     command = [sys.executable, Path(__file__).with_name("hip_stand_in.py"), gpus, str(wave), *arguments]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
@@ -52,3 +53,17 @@ def test_launches_and_blas_calls_on_a_second_gpu():
 def test_profile_times_each_kernel_inside_a_graph(data):
     done = bitlane("profile", "-m", data / "llama.gguf", "--device", "hip", "--strict", "-ub", "1")
     assert done.returncode == 0 and re.search(r"sample +\| hip:0 +\| 1 +\| 1\.000", done.stdout), done
+
+
+def test_streamed_weights_and_two_gpus_with_more_or_less_pinned_memory(data):
+    def reply(*flags, **variables):
+        options = ["-m", data / "llama.gguf", "--strict", "-ub", "1", "-c", "64", "-t", "1", "--temp", "0", "-n", "4"]
+        return bitlane("run", *options, "-no-cnv", "-p", "abc", *flags, gpus="gfx1201,gfx1201", **variables)
+
+    split = ["--device", "hip:0,hip:1", "-ngl", "2", "-ts", "1,1"]
+    plain, pinned, refused = reply("--device", "cpu"), reply(*split), reply(*split, PINNABLE="0")
+    assert pinned.returncode == 0 and pinned.stdout == plain.stdout != ""
+    assert "would not pin all" in refused.stderr and re.search(
+        r"out of memory on cpu \(pinned\).*-ngl 0", refused.stderr
+    )
+    assert reply("--device", "hip", "-ngl", "0", PINNABLE="0").stdout == plain.stdout

@@ -1,5 +1,6 @@
 """The later architectures. tests/engine takes the first six through every way of running a model."""
 
+import gguf
 import numpy as np
 import pytest
 
@@ -87,6 +88,31 @@ def test_no_fusion_is_lost_and_nothing_leaves_the_gpu(data, name, gpu):
         assert counts == {(Family.DECODE, NODES[name]), (Family.PREFILL, PROMPT_NODES[name])}
     for graph in explain(runner).values():
         assert (graph["off_device"], graph["splits"], graph["densify_copies"]) == (0, 1, 0)
+
+
+@pytest.mark.parametrize("name", [*NODES, "llama", "qwen3", "qwen35", "qwen35moe", "lfm2", "mamba"])
+@pytest.mark.parametrize(
+    "where",
+    [
+        {"device": "gpu-sim", "gpu_layers": 2, "n_cpu_moe": 3},
+        {"device": "gpu-sim:0,gpu-sim:1", "tensor_split": [1, 1]},
+        pytest.param({"device": "cuda", "gpu_layers": 2, "n_cpu_moe": 3}, marks=pytest.mark.gpu),
+    ],
+    ids=["streamed", "two", "cuda"],
+)
+def test_kernels_give_them_on_several_devices(data, expected, name, where):
+    runner = runner_of(data / f"{name}.gguf", micro_batch=150, parallel=3, **where)
+    assert_right_together(runner, expected, PLACES if where["device"] == "cuda" else [(3, 4)])
+
+
+@pytest.mark.parametrize("name", ["qwen35moe"])
+def test_a_short_prompt_takes_only_its_experts_from_the_host(draft, expected, name, gpu, monkeypatch):
+    model = draft(name)
+    model.tensors |= {n: gguf.quantize(model.tensors[n], gguf.GGMLQuantizationType.Q8_0) for n in model.named("_exps")}
+    monkeypatch.setattr(gpu.bus, "copy", None)
+    path = model.save()
+    split, whole = (Model(runner_of(path, gpu, micro_batch=3, parallel=1, n_cpu_moe=n)) for n in (4, 0))
+    np.testing.assert_array_equal(split.logits(expected[0][:6]), whole.logits(expected[0][:6]))
 
 
 @pytest.mark.parametrize(("name", "layers"), [("gemma4", 1), ("gemma4", 3), ("zamba", 2)])

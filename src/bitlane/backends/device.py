@@ -28,7 +28,8 @@ class Device(ABC):
     kernels: Sequence[Kernel[Any, Any]]  # the first whose gate accepts a node gets it
     is_gpu = False
     is_coprocessor = False  # holds no part of a model, and serves the CPU with the ops that it has kernels for
-    shares_host_memory = True
+    shares_host_memory = True  # the host can use its addresses
+    is_integrated = False  # a GPU whose memory is taken from the host's
 
     def __init__(self) -> None:
         self._constants: dict[Hashable, Tensor] = {}
@@ -70,6 +71,15 @@ class Device(ABC):
 
     def free_memory(self) -> int:
         return host.free_memory()
+
+    @property
+    def opening_bytes(self) -> int:
+        """The memory that it took to open the device."""
+        return 0
+
+    def footprint(self, nbytes: int) -> int:
+        """What allocating so many takes from the free memory."""
+        return nbytes
 
     def allocate(self, nbytes: int, role: Role) -> Buffer:
         """Zeroed memory, which is freed with its buffer."""

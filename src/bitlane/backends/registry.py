@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from numbers import Integral
@@ -44,13 +45,29 @@ def open_device(name: str, threads: int | None = None) -> Device:
             return _cuda(int(index or 0), target)
         case ("hip", index, ""):
             return _hip(int(index or 0))
-        case ("gpu-sim", "", target):
-            return _gpu_sim(target or "sm_90")
+        case ("gpu-sim", index, target):
+            return _gpu_sim(int(index or 0), target or "sm_90")
         case ("hexagon", "", ""):
             return _hexagon()
         case ("reference", "", ""):
             return _reference()
     raise BitlaneError(f"unknown device {name!r}; use auto, cpu, cuda[:N], hip[:N], hexagon, gpu-sim or reference")
+
+
+def open_devices(names: str, threads: int | None = None) -> list[Device]:
+    """One of any kind, or several GPUs with commas between them."""
+    devices = [open_device(name.strip(), threads) for name in str(names).split(",")]
+    if len(devices) > 1 and not (all(device.is_gpu for device in devices) and len(set(devices)) == len(devices)):
+        raise BitlaneError(f"the device is {names!r:.80}; a list may name only GPUs, each once, as in cuda:0,cuda:1")
+    return devices
+
+
+def further_gpus(first: Device) -> Iterator[Device]:
+    """Those that `auto` may take after its first. Opening one takes some of its memory, so this is lazy."""
+    for index in _indices("cuda"):
+        with suppress(BitlaneError):
+            if (gpu := _cuda(index, "")) is not first:
+                yield gpu
 
 
 def survey() -> Iterator[tuple[str, str]]:
@@ -118,8 +135,9 @@ def _hip(index: int) -> Device:
 
 
 @cache
-def _gpu_sim(target: str) -> Device:
-    return sim.GpuSim(f"gpu-sim@{target}".removesuffix("@sm_90"), named_target(target, sim.MULTIPROCESSORS))
+def _gpu_sim(index: int, target: str) -> Device:
+    name = f"gpu-sim:{index}".removesuffix(":0")
+    return sim.GpuSim(f"{name}@{target}".removesuffix("@sm_90"), named_target(target, sim.MULTIPROCESSORS))
 
 
 _hexagon, _reference = cache(Hexagon), cache(Reference)

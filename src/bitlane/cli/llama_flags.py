@@ -14,7 +14,7 @@ def _by_flag(rows: dict[str, T]) -> dict[str, T]:
 HARMLESS_SWITCHES = frozenset(
     """
     -fa --flash-attn --jinja --mmap --no-mmap -mmp --mlock -dio --direct-io --no-direct-io --repack -nr --no-repack
-    --no-host --op-offload --no-op-offload -nopo -kvo --kv-offload -kvu --kv-unified -no-kvu --no-kv-unified --swa-full
+    --no-host --op-offload -kvo --kv-offload -kvu --kv-unified -no-kvu --no-kv-unified --swa-full
     -cb --cont-batching --warmup --no-warmup --no-context-shift --cache-prompt --prefill-assistant -fit --fit
     -bs --backend-sampling --no-mmproj --no-mmproj-auto --no-mmproj-offload --no-escape --no-display-prompt
     -co --color --simple-io --perf --no-perf --show-timings --no-show-timings --progress --metrics --no-slots
@@ -42,7 +42,7 @@ HARMLESS_VALUES = _by_flag(
         # The details of samplers that cannot be turned on.
         "--dry-base --dry-allowed-length --dry-penalty-last-n --dry-sequence-breaker --xtc-threshold": _ANY,
         "--mirostat-lr --mirostat-ent --dynatemp-exp --adaptive-decay": _ANY,
-        "--mirostat --dry-multiplier --xtc-probability --dynatemp-range -mg --main-gpu -nkvo -embd": _ZERO,
+        "--mirostat --dry-multiplier --xtc-probability --dynatemp-range -mg --main-gpu -nkvo -nopo -embd": _ZERO,
         "--typical --typical-p -np --parallel": _ONE,
         "--top-nsigma --top-n-sigma --adaptive-target --repeat-last-n": r"-1(\.0*)?",
         "--samplers": _OFF
@@ -61,8 +61,9 @@ EXPERTS_ON_CPU = re.compile(r"[\\.*]*(ffn_\.\*)?_?exps[\\.*]*(weight)?=CPU")
 NEAREST = _by_flag(
     {
         "-ot --override-tensor -ncffn --n-cpu-ffn --moe-cache-mib": "--n-cpu-moe",
-        "-mg --main-gpu -sm --split-mode -ts --tensor-split --rpc": "--device",
+        "-mg --main-gpu -sm --split-mode --rpc": "--device",
         "-nkvo --no-kv-offload": "-ngl",
+        "-nopo": "--no-op-offload",
         "-ctk --cache-type-k -ctv --cache-type-v --context-shift": "-c",
         "--dry-multiplier --repeat-last-n": "--repeat-penalty",
         "--mirostat --typical --typical-p --top-nsigma --top-n-sigma --xtc-probability --adaptive-target": "--min-p",

@@ -14,6 +14,7 @@ from bitlane.engine import Runner, Settings
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, local_path, read_gguf
 from bitlane.files.hub import resolve_model
+from bitlane.graph.select import STREAM
 from bitlane.text.chat import TEMPLATE_KEY
 from bitlane.text.prompts import read_text
 
@@ -27,11 +28,16 @@ Repository = Annotated[
     str | None, Option("-hf", "-hfr", "--hf-repo", help="owner/repo[:QUANT] on the Hugging Face hub.")
 ]
 RepositoryFile = Annotated[str | None, Option("-hff", "--hf-file", help="The file to take of that repository.")]
-DeviceName = Annotated[str, Option("--device", "-dev", help="One of those that `bitlane devices` lists, or auto.")]
+DeviceName = Annotated[str, Option("--device", "-dev", help="One that `bitlane devices` lists, several GPUs, or auto.")]
 GpuLayers = Annotated[
     str, Option("-ngl", "--gpu-layers", "--n-gpu-layers", metavar="N|all|auto", help="Layers on the GPU.")
 ]
 CpuMoe = Annotated[int, Option("--n-cpu-moe", "-ncmoe", min=0, help="Keep the experts of N layers on the CPU.")]
+GpuMemory = Annotated[str | None, Option(metavar="SIZE", help="Take at most this much of each GPU, such as 12GiB.")]
+TensorSplit = Annotated[
+    str | None, Option("-ts", "--tensor-split", metavar="N,N", help="Each GPU's share of the layers, such as 3,1.")
+]
+NoOpOffload = Annotated[bool, Option("--no-op-offload", help="Do not stream the CPU's weights to the GPU for prompts.")]
 AllCpuMoe = Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep all experts on the CPU.")]
 MicroBatch = Annotated[
     int | None, Option("-ub", "--ubatch-size", help="Tokens read at once. By default 512, or 2048 on a GPU.")
@@ -79,6 +85,9 @@ class ModelOptions:
     gpu_layers: GpuLayers = "auto"
     n_cpu_moe: CpuMoe = 0
     cpu_moe: AllCpuMoe = False
+    gpu_memory: GpuMemory = None
+    tensor_split: TensorSplit = None
+    no_op_offload: NoOpOffload = False
     micro_batch: MicroBatch = None
     draft_model: DraftModel = None
     draft_repository: DraftRepository = None
@@ -110,6 +119,8 @@ class ModelOptions:
             context=context or None,
             gpu_layers=_layer_count(self.gpu_layers),
             n_cpu_moe=ALL_LAYERS if self.cpu_moe else self.n_cpu_moe,
+            gpu_memory=self.gpu_memory,
+            tensor_split=_shares(self.tensor_split),
             parallel=parallel,
             repeatable=not self.no_repeatable,
             draft=self._draft(),
@@ -118,7 +129,7 @@ class ModelOptions:
             lora=self._adapters(),
             micro_batch=self.micro_batch,
             fuse=not self.no_fuse,
-            disabled=self.disable or (),
+            disabled=[*(self.disable or ()), *[STREAM] * self.no_op_offload],
         )
 
     def file(self) -> GgufFile:
@@ -201,6 +212,14 @@ def _device_name(name: str) -> str:
     """llama.cpp's names are none, CUDA0 and ROCm0."""
     name = re.sub(r"\b(CUDA|ROCm)(\d+)", lambda gpu: f"{'cuda' if gpu[1] == 'CUDA' else 'hip'}:{gpu[2]}", name)
     return "cpu" if name in ("none", "CPU") else name
+
+
+def _shares(text: str | None) -> list[float] | None:
+    """As in llama.cpp, slashes may stand for the commas, and all zeros leave the split open."""
+    parts = re.split("[,/]", text or "0")
+    if not all(re.fullmatch(r" *(\d{1,18}\.?\d*|\.\d+) *", part) for part in parts):
+        raise BadFlag(f"-ts is {text!r}; give a share for each GPU, such as 3,1")
+    return shares if any(shares := [float(part) for part in parts]) else None
 
 
 def _layer_count(text: str) -> int | None:

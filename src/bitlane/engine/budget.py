@@ -1,52 +1,49 @@
-"""Weighing a model against memory: its context, which layers go to the GPU, and how large its pools are."""
+"""What goes where, and how much memory that takes. fit.py chooses a budget."""
 
-import logging
+from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bitlane.backends import Device
-from bitlane.engine.prefix_cache import WAYPOINT_REACH, WAYPOINTS
-from bitlane.engine.scheduler import checkpoints_for
-from bitlane.engine.settings import Settings
-from bitlane.errors import OutOfMemory
-from bitlane.graph.select import WIDEN
+from bitlane.engine.prefix_cache import WAYPOINTS
+from bitlane.graph.streaming import RING_WEIGHTS
 from bitlane.models.parameters import Need, Use
 from bitlane.ops.batch import PAGE
 from bitlane.quants import Packed
 from bitlane.tensor import F32, ceil_div
 
-# A default context is the largest of these that leaves half of the spare memory alone.
-DEFAULT_CONTEXTS = (32768, 16384, 8192, 4096)
 GPU_PARALLEL, CPU_PARALLEL = 64, 16  # by default, if their states fit
-# Beyond what one sequence needs, the pools take at most this share of the spare memory; more if `parallel` is given.
-POOL_SHARE, ASKED_POOL_SHARE, STATES_OF_POOL = 1 / 4, 3 / 4, 2 / 3
-MOST_POOL_TOKENS = 2**21
-KEPT_SLOTS = 1 + WAYPOINTS + 3  # beside the sequences' own: FRESH, and one chat's waypoints and landmarks
+LANDMARK_SLOTS = 1 + 3  # beside the sequences' own: FRESH, and one chat's landmarks
 WINDOW_STEP = 512  # tokens of a prompt that the least pool for windows lets a step read
 GPU_DRAFT_ROWS, CPU_DRAFT_ROWS = 64, 32  # that a decode step with drafts may have, at least
 LOGGED_ACTIVATIONS = 3  # for each channel of a recurrent state, to replay a row
 LOGIT_ROWS = 64  # at least
 LIVE_ACTIVATIONS = 4  # of the widest kind, at any one time
-GPU_OVERHEAD = 512 << 20  # kernels, cuBLAS, and weights decoded for it
-
-log = logging.getLogger("bitlane")
+ARRIVED_WEIGHTS = 2  # of the largest that are streamed, in the arena at any one time
+GPU_OVERHEAD = 512 << 20  # kernels, graphs, cuBLAS, and weights decoded for it
 
 
 @dataclass(frozen=True)
 class Budget:
     needs: Sequence[Need]  # of the model with one page and one slot
     vocabulary: int
-    gpu: Device | None
+    gpus: tuple[Device, ...]  # in the order of their layers
     host: Device
     context: int
-    gpu_layers: int  # the last ones, as in llama.cpp
+    gpu_layers: int  # the last ones, as in llama.cpp; with none, the GPUs are not used
     cpu_expert_layers: int  # the first ones
     micro_batch: int
+    streams: bool = False  # a GPU multiplies prompts by the host's matrices too
+    cpu_pool_layers: int = 0  # the first ones. The others of the CPU's have only their matrices there.
+    cpu_tables: bool = False  # the embeddings, even if the first layer is not
+    starts: tuple[int, ...] = ()  # the first layer of each GPU but the first
+    experts_used: int = 0  # by a token
     drafts: bool = False
     taps: int = 0  # floats of each row that a drafter reads
     parallel: int = 1
     pool_tokens: int = 0  # a context is the least
-    slots: int = KEPT_SLOTS + 1
+    waypoints: bool = True  # states are kept at those
+    more_slots: int = 0  # than one sequence needs
     wanted_window_pages: int = 0  # one sequence's are the least
     widens: bool = False  # the weights on the host that are faster for it
 
@@ -57,6 +54,14 @@ class Budget:
     @property
     def pages(self) -> int:
         return ceil_div(max(self.context, self.pool_tokens), PAGE)
+
+    @property
+    def kept_slots(self) -> int:
+        return LANDMARK_SLOTS + WAYPOINTS * self.waypoints
+
+    @property
+    def slots(self) -> int:
+        return self.kept_slots + 1 + self.more_slots
 
     @property
     def reach(self) -> int:
@@ -78,7 +83,7 @@ class Budget:
 
     @property
     def decode_rows(self) -> int:
-        return max(self.parallel, self.drafts * (GPU_DRAFT_ROWS if self.gpu and self.gpu_layers else CPU_DRAFT_ROWS))
+        return max(self.parallel, self.drafts * (GPU_DRAFT_ROWS if self.gpu_layers else CPU_DRAFT_ROWS))
 
     @property
     def logit_rows(self) -> int:
@@ -87,103 +92,76 @@ class Budget:
     def has(self, use: Use) -> bool:
         return any(need.use is use for need in self.needs)
 
+    @property
+    def devices(self) -> tuple[Device, ...]:
+        return *self.gpus, self.host
+
+    def gpu_of(self, layer: int) -> Device:
+        return self.gpus[bisect_right(self.starts, layer)]
+
     def device_of(self, need: Need) -> Device:
-        held_back = need.use is Use.EXPERTS and need.layer < self.cpu_expert_layers
-        return self.gpu if self.gpu and not held_back and need.layer >= self.layers - self.gpu_layers else self.host
+        if not self.gpu_layers:
+            return self.host
+        cpu_layers = self.layers - self.gpu_layers
+        match need.use:
+            case Use.EXPERTS:
+                cpu_layers = max(cpu_layers, self.cpu_expert_layers)
+            case Use.TABLE:
+                cpu_layers = max(cpu_layers, self.cpu_tables)
+            case Use.VECTOR | Use.CACHE | Use.WINDOW | Use.STATE if self.streams:
+                cpu_layers = min(cpu_layers, self.cpu_pool_layers)
+        return self.host if need.layer < cpu_layers else self.gpu_of(need.layer)
+
+    def streamed_to(self, need: Need) -> Device | None:
+        may_stream = self.streams and self.gpu_layers and need.use in (Use.MATRIX, Use.EXPERTS)
+        return self.gpu_of(need.layer) if may_stream and self.device_of(need) is self.host else None
 
     def widened_bytes(self, need: Need) -> int:
-        """0 for what keeps the size that it has in the file."""
-        weight = need.operand
-        return self.device_of(need).widened_bytes(weight) if self.widens and isinstance(weight, Packed) else 0
+        """0 for what keeps the size that it has in the file. A GPU cannot take what was widened."""
+        weight, widens = need.operand, self.widens and not self.streamed_to(need)
+        return self.device_of(need).widened_bytes(weight) if widens and isinstance(weight, Packed) else 0
 
     def bytes_on(self, device: Device) -> int:
         """An estimate, on the high side."""
         here = {need.identity: need for need in self.needs if self.device_of(need) is device}.values()
-        if not here:
+        streamed = [need for need in self.needs if self.streamed_to(need) is device]
+        if not (here or streamed):
             return 0
         counts = self.counts
-        held = sum((self.widened_bytes(need) or _bytes_of(need, device)) * counts.get(need.use, 1) for need in here)
-        widest = max(need.operand.shape[-1] for need in here)
-        floats = LIVE_ACTIVATIONS * min(self.micro_batch, self.context) * widest
+        sizes = ((self.widened_bytes(need) or _bytes_of(need, device)) * counts.get(need.use, 1) for need in here)
+        largest = max((_bytes_of(need, device) for need in streamed), default=0)
+        held = sum(map(device.footprint, sizes)) + (RING_WEIGHTS + ARRIVED_WEIGHTS) * largest
+        floats = min(self.micro_batch, self.context) * max(map(self._floats_a_row, (*here, *streamed)))
         is_last = device is self.device_of(self.needs[-1])
         floats += (self.logit_rows * self.vocabulary * (1 + self.drafts) + 2 * self.micro_batch * self.taps) * is_last
         channels = sum(need.operand.shape[1] for need in here if need.use is Use.STATE)
         floats += self.drafts * self.decode_rows * LOGGED_ACTIVATIONS * channels
         return held + floats * F32.itemsize + GPU_OVERHEAD * (not device.shares_host_memory)
 
+    def _floats_a_row(self, need: Need) -> int:
+        """Live around the op that reads it."""
+        shape = need.operand.shape
+        return 2 * self.experts_used * sum(shape[1:]) if need.use is Use.EXPERTS else LIVE_ACTIVATIONS * shape[-1]
+
     def __str__(self) -> str:
-        if not self.gpu or not self.gpu_layers:
+        """What went where, in one line."""
+        if not self.gpu_layers:
             return f"{self.host} ({self.host.description})"
-        split = f", {self.gpu_layers} of {self.layers} layers" if self.gpu_layers < self.layers else ""
-        return f"{self.gpu} ({self.gpu.description}){split}"
+        parts = []
+        for gpu in self.gpus:
+            count = sum(self.gpu_of(layer) is gpu for layer in range(self.layers - self.gpu_layers, self.layers))
+            parts.append(f"{gpu} ({gpu.description})" + f", {count} of {self.layers} layers" * (count < self.layers))
+        on_host = [need for need in self.needs if self.device_of(need) is self.host]
+        if not on_host:
+            return " and ".join(parts)
+        first = self.layers - self.gpu_layers
+        experts = {need.layer for need in on_host if need.use is Use.EXPERTS and need.layer >= first}
+        kinds = {"the rest": first, f"the experts of {len(experts)} layer{'s' * (len(experts) > 1)}": experts}
+        what = " and ".join(kind for kind, is_there in kinds.items() if is_there) or "the embedding"
+        held = sum({need.identity: need.operand.nbytes for need in on_host if need.source is not None}.values())
+        streams = ", streamed for prompts" * any(map(self.streamed_to, on_host))
+        return f"{' and '.join(parts)}, with {what} on the CPU ({held / 2**30:.1f} GiB{streams})"
 
 
 def _bytes_of(need: Need, device: Device) -> int:
     return device.packed_bytes(need.operand) if isinstance(need.operand, Packed) else need.operand.nbytes
-
-
-def fit(wanted: Budget, settings: Settings) -> Budget:
-    """Shorten the context, and then move layers to the CPU, as far as `settings` leave them open."""
-    free = {device: device.free_memory() for device in (wanted.gpu, wanted.host) if device}
-    budget = wanted
-    if settings.context is None and wanted.has_cache:
-        *longer, budget = (replace(wanted, context=min(context, wanted.context)) for context in DEFAULT_CONTEXTS)
-        halfway = {device: (budget.bytes_on(device) + room) / 2 for device, room in free.items()}
-        budget = next((b for b in longer if all(b.bytes_on(d) <= room for d, room in halfway.items())), budget)
-    if budget.gpu and settings.gpu_layers is None and not settings.is_strict:
-        gpu = budget.gpu
-        while budget.bytes_on(gpu) > free[gpu]:
-            budget = replace(budget, gpu_layers=budget.gpu_layers - 1)
-    host, widened = budget.host, replace(budget, widens=WIDEN not in settings.disabled)
-    if widened.bytes_on(host) <= (budget.bytes_on(host) + free[host]) / 2:  # it leaves half of the spare memory alone
-        budget = widened
-    spare = {device: room - budget.bytes_on(device) for device, room in free.items()}
-    for device, room in free.items():
-        if spare[device] < 0:
-            raise OutOfMemory(device.name, room - spare[device], room, remedy(device))
-    if budget.gpu_layers < wanted.gpu_layers:
-        log.warning(f"only {budget.gpu_layers} of {budget.layers} layers fit on {budget.gpu}; the rest run on the CPU")
-    return _with_pools(budget, settings, spare)
-
-
-def _with_pools(budget: Budget, settings: Settings, spare: dict[Device, int]) -> Budget:
-    """From a budget for one sequence to one for many."""
-    room = {
-        device: nbytes * (ASKED_POOL_SHARE if settings.parallel else POOL_SHARE) for device, nbytes in spare.items()
-    }
-
-    def grow(use: Use, wanted: int, share: float) -> int:
-        """How many more pages or slots fit in a share of the room, which they then take."""
-        each = {
-            d: sum(n.operand.nbytes for n in budget.needs if n.use is use and budget.device_of(n) is d) for d in room
-        }
-        more = int(min([wanted, *(room[device] * share // nbytes for device, nbytes in each.items() if nbytes)]))
-        room.update({device: room[device] - more * nbytes for device, nbytes in each.items()})
-        return max(0, more)
-
-    parallel = int(settings.parallel or (GPU_PARALLEL if budget.gpu and budget.gpu_layers else CPU_PARALLEL))
-    slots = budget.slots + grow(Use.STATE, 1 + parallel + checkpoints_for(parallel) - budget.slots, STATES_OF_POOL)
-    parallel = int(settings.parallel or min(parallel, slots - KEPT_SLOTS))
-    wanted_pages = min(parallel * budget.pages, max(budget.pages, MOST_POOL_TOKENS // PAGE))
-    most_window_pages = min(_wanted_window_pages(budget, parallel), wanted_pages) * budget.has(Use.WINDOW)
-    window_pages = budget.window_pages + grow(Use.WINDOW, most_window_pages - budget.window_pages, STATES_OF_POOL)
-    tokens = (budget.pages + grow(Use.CACHE, wanted_pages - budget.pages, 1)) * PAGE
-    return replace(
-        budget,
-        parallel=parallel,
-        pool_tokens=settings.pool_tokens or tokens,
-        slots=settings.state_slots or slots,
-        wanted_window_pages=window_pages,
-    )
-
-
-def _wanted_window_pages(budget: Budget, parallel: int) -> int:
-    """For each sequence, its own window and the one at its prompt's end. With several, some of the way there too."""
-    kept = 2 * (budget.reach + 2) * parallel + WAYPOINT_REACH // PAGE * (parallel > 1)
-    return max(kept, budget.reach + ceil_div(budget.micro_batch, PAGE))
-
-
-def remedy(device: Device) -> str:
-    if device.is_gpu:
-        return "lower -c (context=) or -ngl (gpu_layers=), or raise --n-cpu-moe for a mixture of experts"
-    return "lower -c (context=), or use a smaller quantization"

@@ -1,5 +1,6 @@
 """Bringing a model's weights to their devices."""
 
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,13 +10,17 @@ import numpy as np
 
 from bitlane.backends import Device
 from bitlane.engine.budget import Budget
+from bitlane.errors import OutOfMemory
 from bitlane.files.gguf_file import StoredTensor
+from bitlane.graph.crossings import bus_of
 from bitlane.models.parameters import Need
 from bitlane.progress import track
 from bitlane.quants import Packed
 from bitlane.tensor import Array, Buffer, Shape
 
 GPU_READERS = 4  # a GPU takes bytes faster than one thread can page them in
+
+log = logging.getLogger("bitlane")
 
 
 def load_weights(needs: Sequence[Need], budget: Budget) -> None:
@@ -25,16 +30,34 @@ def load_weights(needs: Sequence[Need], budget: Budget) -> None:
     for need in needs:
         if need.source is not None:
             users.setdefault((need.identity, device_of(need)), []).append(need)
-        if isinstance(need.operand, Packed) and budget.widened_bytes(need):
+    for group in users.values():
+        for need in group if all(map(budget.widened_bytes, group)) else ():
+            assert isinstance(need.operand, Packed)
             need.operand.widened_from = partial(_blocks, need.source, need.operand.shape)
     pool = ThreadPoolExecutor(1 if all(device.shares_host_memory for _, device in users) else GPU_READERS)
+    refusals: list[OutOfMemory] = []
+
+    def load(group: list[Need]) -> Buffer:
+        memory = _loaded(group[0], device_of(group[0]))
+        if (gpu := next(filter(None, map(budget.streamed_to, group)), None)) and not refusals:
+            try:
+                return bus_of(gpu).pin(budget.host, memory)
+            except OutOfMemory as error:
+                refusals.append(error)
+        return memory
+
     try:
-        loaded = pool.map(lambda group: _loaded(group[0], device_of(group[0])), users.values())
+        loaded = pool.map(load, users.values())
         for memory, group in zip(track(loaded, "Loading weights", len(users)), users.values(), strict=True):
             for need in group:
                 need.operand.buffer.back_with(memory)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+    if refusals:
+        log.warning(
+            "the driver would not pin all of the CPU's weights, so they stream slowly; "
+            "free some memory, or have the CPU read prompts itself with --disable stream"
+        )
 
 
 def _blocks(source: Any, shape: Shape) -> Array:

@@ -322,6 +322,8 @@ def load(
     context: int | None = None,
     gpu_layers: int | None = None,
     n_cpu_moe: int = 0,
+    gpu_memory: int | str | None = None,
+    tensor_split: Sequence[float] | None = None,
     parallel: int | None = None,
     repeatable: bool = True,
     draft: str | os.PathLike[str] | None = "auto",
@@ -336,6 +338,9 @@ def load(
     sequences in a step; by default they suit the memory. Without `repeatable`, a request with a seed may resume from
     anything that was read before, as others do. `lora` is a GGUF adapter, or a dict from such files to their scales.
 
+    `gpu_memory` caps what is taken of each GPU, in bytes or as in "12GiB". `device="cuda:0,cuda:1"` splits the layers,
+    by the free memory or in the shares of `tensor_split`.
+
     `draft` is a drafter's file or hub id, "ngram" or None; by default it is the file's own MTP block, if any. A draft's
     length adapts, unless `draft_max` fixes it. DSpark ends one where its confidence is under `draft_confidence`.
     """
@@ -346,6 +351,8 @@ def load(
         context=context,
         gpu_layers=gpu_layers,
         n_cpu_moe=n_cpu_moe,
+        gpu_memory=gpu_memory,
+        tensor_split=tensor_split,
         parallel=parallel,
         repeatable=repeatable,
         draft=draft,

@@ -3,14 +3,17 @@
 import logging
 import struct
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 
 from bitlane import models
 from bitlane.backends import open_device
+from bitlane.backends.registry import further_gpus, open_devices
 from bitlane.engine import drafters
-from bitlane.engine.budget import Budget, fit, remedy
+from bitlane.engine.budget import Budget
 from bitlane.engine.draft_programs import DraftPrograms
+from bitlane.engine.fit import HOST_REMEDY, fit
 from bitlane.engine.loading import load_weights
 from bitlane.engine.programs import Kind, Programs, Stage, write_words
 from bitlane.engine.scheduler import Limits, Step
@@ -18,7 +21,7 @@ from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, read_gguf, require_model
 from bitlane.graph import Placer
-from bitlane.graph.select import require_kernels
+from bitlane.graph.select import STREAM, require_kernels
 from bitlane.models.parameters import Adapter, Parameters, Use
 from bitlane.ops import Family
 from bitlane.ops.sample import Draw, encode_draws
@@ -26,6 +29,8 @@ from bitlane.tensor import U8, Array, Role
 
 CPU_MICRO_BATCH, GPU_MICRO_BATCH = 512, 2048
 CPU_MICRO_BATCH_BESIDE_REPLIES = 128
+# The fit found room, so something else has taken it since.
+LATE_GPU_REMEDY = "take less of it with --gpu-memory (gpu_memory=), or lower -c (context=) or -ngl (gpu_layers=)"
 
 log = logging.getLogger("bitlane")
 
@@ -34,7 +39,7 @@ class Runner:
     def __init__(self, file: GgufFile, settings: Settings) -> None:
         require_model(file)
         self.file, self.settings = file, settings
-        self.device = open_device(settings.device, settings.threads)
+        self.device = open_devices(settings.device, settings.threads)[0]
         draft, wanted = _draft_and_budget(file, settings)
         self.budget = budget = fit(wanted, settings)
         self.context = int(budget.context)
@@ -42,15 +47,17 @@ class Runner:
         parameters = Parameters(file, budget.pages, budget.slots, budget.window_pages, adapters=_adapters(settings))
         self.decoder, self.needs = models.build(parameters), parameters.needs
         self.drafter = drafters.build(draft, parameters, self.decoder)
-        order = dict.fromkeys((self.device, budget.host, open_device("reference")))
-        self.placer = Placer(list(order), settings.disabled, settings.is_strict)
+        order = dict.fromkeys((self.device, *budget.devices, open_device("reference")))
+        streamed = {need.operand.buffer: gpu for need in self.needs if (gpu := budget.streamed_to(need))}
+        self.placer = Placer(list(order), settings.disabled, settings.is_strict, streamed)
         require_kernels(settings.disabled, self.placer.devices)
         try:
             self._allocate()
             self.build(every_size=False)
         except OutOfMemory as error:
-            name, needed, free, _ = error.args
-            raise OutOfMemory(name, needed, free, remedy(self.placer.device_named(name))) from None
+            name, needed, free, remedy = error.args
+            remedies = {device.name: LATE_GPU_REMEDY if device.is_gpu else HOST_REMEDY for device in order}
+            raise OutOfMemory(name, needed, free, remedies.get(name, remedy)) from None
         self.micro_batch = self.programs.largest(Family.PREFILL).rows
         is_on_gpu = self.programs.last.is_gpu
         self.limits = Limits(
@@ -63,9 +70,10 @@ class Runner:
             slots=budget.slots * budget.has(Use.STATE),
             window_pages=budget.window_pages,
             reach=budget.reach,
+            waypoints=budget.waypoints,
         )
-        # With a part on the CPU, starting a step would hold back the tokens of the last.
-        self.runs_ahead = all(budget.device_of(need).is_gpu for need in self.needs)
+        # With a part on another device, starting a step would hold back the tokens of the last.
+        self.runs_ahead = is_on_gpu and all(budget.device_of(need) is self.programs.last for need in self.needs)
         self._has_cache = budget.has_cache
         self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.decode_rows)
         self._words: list[int] = []  # of the latest batch
@@ -80,7 +88,7 @@ class Runner:
         pools = [need for need in self.needs if need.source is None]
         for need in pools:
             need.operand.buffer.device = self.budget.device_of(need).name
-        if self.budget.gpu:
+        if self.budget.gpus:
             nodes = [node for kind in self.programs.samples() for node in self.programs.nodes(kind)]
             self.placer.exile_states(nodes, self.budget.host)
         for buffer in (need.operand.buffer for need in pools):
@@ -182,20 +190,26 @@ def _draft_and_budget(file: GgufFile, settings: Settings) -> tuple[drafters.Sour
 
 def wanted_budget(file: GgufFile, settings: Settings, draft: drafters.Source = None) -> Budget:
     """A first build checks the file, and gives the sizes."""
-    device, parameters = open_device(settings.device, settings.threads), Parameters(file, adapters=_adapters(settings))
+    device, *others = open_devices(settings.device, settings.threads)
+    parameters = Parameters(file, adapters=_adapters(settings))
     decoder = models.build(parameters)
     drafter = drafters.build(draft, parameters, decoder)
-    gpu = device if device.is_gpu else None
-    layers = len(decoder.layers)
+    if settings.device == "auto" and device.is_gpu and settings.tensor_split is not None:
+        others = list(islice(further_gpus(device), len(settings.tensor_split) - 1))
+    gpus = (device, *others) if device.is_gpu else ()
+    layers = len(decoder.layers) if gpus else 0
+    has_experts = any(need.use is Use.EXPERTS for need in parameters.needs)
     return Budget(
         needs=parameters.needs,
         vocabulary=decoder.vocabulary,
-        gpu=gpu,
-        host=open_device("cpu", settings.threads) if gpu or device.is_coprocessor else device,
+        gpus=gpus,
+        host=open_device("cpu", settings.threads) if gpus or device.is_coprocessor else device,
         context=int(settings.context or min(decoder.trained_context, MAX_CONTEXT)),
         gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
         cpu_expert_layers=settings.n_cpu_moe,
-        micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpu else CPU_MICRO_BATCH),
+        micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpus else CPU_MICRO_BATCH),
+        streams=STREAM not in settings.disabled,
+        experts_used=int(np.max(parameters.keys.value("expert_used_count", 1))) if has_experts else 0,
         drafts=drafter is not None,
         taps=len(drafter.taps) * decoder.settings.width if isinstance(drafter, drafters.Network) else 0,
     )

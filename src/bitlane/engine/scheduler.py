@@ -41,6 +41,7 @@ class Limits:
     slots: int  # with FRESH; none for a model with no recurrent state
     window_pages: int = 0  # for the layers with a sliding window, if any
     reach: int = 0  # how many of those a token sees before its own
+    waypoints: bool = True  # there are slots for the states at those
 
 
 @dataclass
@@ -287,7 +288,7 @@ class Scheduler:
 
     def _marks(self, sequence: Sequence, length: int) -> list[Mark]:
         """Why the state after `length` tokens, which are whole pages, is worth keeping."""
-        is_near = sequence.prefill_length - length < WAYPOINT_REACH + WAYPOINT_SPACING
+        is_near = self.limits.waypoints and sequence.prefill_length - length < WAYPOINT_REACH + WAYPOINT_SPACING
         is_landmark = length in (sequence.fork, self._last_landmark(sequence)) or length > sequence.prefill_length
         marks = [Mark.WAYPOINT] * (is_near and length % WAYPOINT_SPACING == 0) + [Mark.LANDMARK] * is_landmark
         return marks if self.limits.slots and sequence.resumes else []

@@ -1,7 +1,8 @@
 """How a model is to be run."""
 
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -11,6 +12,12 @@ import numpy as np
 from bitlane.errors import BitlaneError
 
 MAX_CONTEXT, MAX_MICRO_BATCH, MAX_PARALLEL = 2**24, 8192, 256
+
+UNITS = {"": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("KMGT", 1)
+    for suffix, base in (("", 1024), ("IB", 1024), ("B", 1000))
+}
 
 Lora = str | os.PathLike[str] | Mapping[Any, float] | None
 
@@ -25,6 +32,8 @@ class Settings:
     context: int | None = None
     gpu_layers: int | None = None
     n_cpu_moe: int = 0
+    gpu_memory: int | str | None = None  # on each GPU
+    tensor_split: Sequence[float] | None = None
     parallel: int | None = None
     repeatable: bool = True
     draft: str | os.PathLike[str] | None = "auto"
@@ -46,6 +55,9 @@ class Settings:
         if not (isinstance(self.draft_confidence, Real) and 0 <= self.draft_confidence < 1):
             raise BitlaneError(f"draft_confidence is {self.draft_confidence!r:.40}; give a number from 0 to under 1")
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
+        self.gpu_bytes  # noqa: B018
+        if (shares := self.tensor_split) is not None and not _are_shares(shares):
+            raise BitlaneError(f"tensor_split is {shares!r:.40}; give a share for each GPU, such as 3 and 1")
         for name in ("strict", "repeatable"):
             if np.ndim(value := getattr(self, name)):
                 raise BitlaneError(f"{name} is {value!r:.40}; give True or False")
@@ -62,8 +74,23 @@ class Settings:
         return self.lora or {}
 
     @property
+    def gpu_bytes(self) -> int | None:
+        """A small count of bytes can only be a size whose unit was left out."""
+        if self.gpu_memory is None:
+            return None
+        size = re.fullmatch(r"(\d{1,18}(?:\.\d*)?) *([KMGT]I?B|[KMGT]?)", str(self.gpu_memory).strip().upper())
+        if not size or (not size[2] and float(size[1]) < 2**10):
+            raise BitlaneError(f"gpu_memory is {self.gpu_memory!r:.40}; give a size such as 12GiB, or a count of bytes")
+        return int(float(size[1]) * UNITS[size[2]])
+
+    @property
     def is_strict(self) -> bool:
         return self.strict or os.environ.get("BITLANE_STRICT", "0") not in ("", "0")
+
+
+def _are_shares(shares: Any) -> bool:
+    is_list = isinstance(shares, Sequence | np.ndarray) and np.ndim(shares) == 1
+    return is_list and all(isinstance(share, Real) and 0 <= float(share) < 1e30 for share in shares) and any(shares)
 
 
 def require_count(name: str, value: object, least: int, most: int | None = None) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from bitlane.backends import Device
+from bitlane.backends.gpu.bus import Bus
 from bitlane.tensor import ALIGNMENT, Buffer, Role, round_up
 
 
@@ -30,10 +31,11 @@ class Arenas:
     """The memory that programs share if they never run at once."""
 
     def __init__(self) -> None:
-        self._latest: dict[Device, Buffer] = {}
+        self._latest: dict[tuple[Device, str, bool], Buffer] = {}
 
-    def reserve(self, device: Device, nbytes: int) -> Buffer:
-        """Programs that were linked to an outgrown arena keep it."""
-        if device not in self._latest or self._latest[device].nbytes < nbytes:
-            self._latest[device] = device.allocate(nbytes, Role.PORT)
-        return self._latest[device]
+    def reserve(self, device: Device, nbytes: int, use: str = "transients", bus: Bus | None = None) -> Buffer:
+        """With a `bus`, host memory that GPUs reach. Programs that were linked to an outgrown arena keep it."""
+        key = device, use, bus is not None
+        if key not in self._latest or self._latest[key].nbytes < nbytes:
+            self._latest[key] = bus.allocate(device, nbytes) if bus else device.allocate(nbytes, Role.PORT)
+        return self._latest[key]

@@ -1,14 +1,14 @@
 """Giving each node a device and a kernel, and inserting the copies and transfers that this takes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bitlane.backends import Device, Kernel
 from bitlane.errors import BitlaneError
 from bitlane.graph.select import DENSIFY, Selection, select
-from bitlane.ops import Copy, Node, Operand
+from bitlane.ops import Copy, Family, GetRows, MulMatIndexed, Node, Operand, Projection
 from bitlane.quants import Packed
 from bitlane.tensor import U8, Buffer, DType, Role, Tensor
 
@@ -27,12 +27,29 @@ class Placed:
     densifies: bool = False  # a copy that the placer added
 
 
-@dataclass
+@dataclass(eq=False)
 class Transfer:
     source: Buffer
     source_device: Device
     destination: Buffer
     device: Device
+
+    @property
+    def carrier(self) -> Device | None:
+        """The GPU that moves it with a kernel, as it can between its own memory and the host's arena."""
+        if self.source_device.is_gpu and _is_host(self.device) and self.destination.role is Role.TRANSIENT:
+            return self.source_device
+        if self.device.is_gpu and _is_host(self.source_device) and self.source.role is Role.TRANSIENT:
+            return self.device
+        return None
+
+
+@dataclass(eq=False)
+class Fetch(Transfer):
+    """Of a streamed weight, which arrives in the GPU's layout."""
+
+    weight: Operand
+    ids: Tensor | None  # of the experts that will be read
 
 
 @dataclass
@@ -45,6 +62,7 @@ class Placer:
     devices: Sequence[Device]
     disabled: Collection[str] = ()
     strict: bool = False
+    streamed: Mapping[Buffer, Device] = field(default_factory=dict)  # host weights, with the GPU that prompts use
     _exiles: dict[Buffer, Device] = field(default_factory=dict)  # caches and states, with where they belong
     _weight_replicas: dict[tuple[Buffer, Device], Buffer] = field(default_factory=dict)
 
@@ -57,7 +75,8 @@ class Placer:
                 return device
         for _, operand in node.operands():
             if operand.buffer.role in (Role.WEIGHT, Role.STATE):
-                return self._exiles.get(operand.buffer) or self.device_named(operand.buffer.device)
+                moved = self.streamed if _is_prompt_product(node) else self._exiles
+                return moved.get(operand.buffer) or self.device_named(operand.buffer.device)
         return None
 
     def exile_states(self, nodes: Sequence[Node], host: Device) -> None:
@@ -88,8 +107,11 @@ class Placer:
         """`first` stands for the device of the node before the first."""
         schedule = _Schedule(self)
         previous = first or self._first_home
+        homes = [self.home(node) for node in nodes]
+        if any(home and home.is_gpu for home in homes) and any(home and _is_host(home) for home in homes):
+            homes = _with_few_crossings(nodes, homes, previous)
         for index, node in enumerate(nodes):
-            home = self.home(node) or previous
+            home = homes[index] or previous
             schedule.add(node, home, index)
             previous = previous if home.is_coprocessor else home
         schedule.send_results_home()
@@ -132,6 +154,31 @@ def _is_host(device: Device) -> bool:
     return not (device.is_gpu or device.is_coprocessor)
 
 
+def _is_prompt_product(node: Node) -> bool:
+    return isinstance(node, Projection) and node.family is Family.PREFILL
+
+
+def _with_few_crossings(nodes: Sequence[Node], homes: Sequence[Device | None], first: Device) -> list[Device | None]:
+    """Light nodes, which read no matrix and no state, run on the host only between two of its heavy ones.
+
+    So the experts' activation stays with them, and their results are mixed where the other terms are.
+    """
+
+    def is_heavy(node: Node) -> bool:
+        return isinstance(node, Projection | GetRows) or any(o.buffer.role is Role.STATE for _, o in node.operands())
+
+    settled, light, previous = list(homes), list[int](), first
+    last_gpu = next(home for home in reversed(homes) if home and home.is_gpu)
+    for index, home in enumerate([*homes, last_gpu]):
+        if home is None or (index < len(nodes) and not is_heavy(nodes[index])):
+            light.append(index)
+            continue
+        for each in light if _is_host(previous) else ():
+            settled[each] = home if _is_host(home) else homes[each] or home
+        light, previous = [], home
+    return settled
+
+
 class _Schedule:
     """The placed nodes of one program so far, and which devices hold the latest bytes of each buffer."""
 
@@ -149,9 +196,7 @@ class _Schedule:
         chosen = selection.node.substituted(lambda operand: shared.get(operand, operand)) if shared else selection.node
         local = chosen
         if len(self.placer.devices) > 1:
-            moved = {o.buffer: b for _, o in chosen.operands() if (b := self._bring(o, device)) is not o.buffer}
-            if moved:
-                local = chosen.substituted(lambda o: replace(o, buffer=moved.get(o.buffer, o.buffer)))
+            local = self._localized(chosen, device)
         self.items.append(Placed(local, device, selection.kernel, selection.refusals, home, densifies))
         for written in chosen.writes():
             self._current[written.buffer] = [device]
@@ -171,8 +216,29 @@ class _Schedule:
                 shared[dense] = copies.setdefault(key, dense)
         return shared
 
-    def _bring(self, operand: Operand, device: Device) -> Buffer:
-        """The operand's buffer on `device`, brought up to date."""
+    def _localized(self, node: Node, device: Device) -> Node:
+        """With operands on `device`, once the transfers that this adds are done."""
+        moved: dict[Buffer, Buffer] = {}
+        streamed: dict[Buffer, Operand] = {}
+        for name, operand in node.operands():
+            if device.is_gpu and operand.buffer in self.placer.streamed and _is_prompt_product(node):
+                streamed[operand.buffer] = operand
+                continue
+            is_overwritten = name in node.WRITES and operand.nbytes == operand.buffer.nbytes
+            if (buffer := self._bring(operand, device, is_overwritten)) is not operand.buffer:
+                moved[operand.buffer] = buffer
+        ids = node.ids if streamed and isinstance(node, MulMatIndexed) else None
+        ids = ids and replace(ids, buffer=moved.get(ids.buffer, ids.buffer))
+        for buffer, weight in streamed.items():
+            nbytes = device.packed_bytes(weight) if isinstance(weight, Packed) else buffer.nbytes
+            moved[buffer] = Buffer(nbytes, name=buffer.name)
+            self.items.append(
+                Fetch(buffer, self.placer.device_named(buffer.device), moved[buffer], device, weight, ids)
+            )
+        return node.substituted(lambda o: replace(o, buffer=moved.get(o.buffer, o.buffer))) if moved else node
+
+    def _bring(self, operand: Operand, device: Device, is_overwritten: bool) -> Buffer:
+        """The operand's buffer on `device`, brought up to date unless all of it is about to be overwritten."""
         buffer = operand.buffer
         if buffer.role is Role.WEIGHT:
             return buffer if buffer.device == device.name else self.placer.weight_replica(operand, device)
@@ -181,16 +247,31 @@ class _Schedule:
         if buffer not in self._replicas:
             first = self.placer.device_named(buffer.device) if buffer.device else device
             self._replicas[buffer], self._current[buffer] = {first: buffer}, [first]
-        return self._refresh(buffer, device)
+        return self._refresh(buffer, device, is_overwritten)
 
-    def _refresh(self, buffer: Buffer, device: Device) -> Buffer:
+    def _refresh(self, buffer: Buffer, device: Device, is_overwritten: bool = False) -> Buffer:
         replicas, current = self._replicas[buffer], self._current[buffer]
         if device not in replicas:
             replicas[device] = Buffer(buffer.nbytes, name=buffer.name)
-        if device not in current:
-            self.items.append(Transfer(replicas[current[0]], current[0], replicas[device], device))
+        if device not in current and not is_overwritten:
+            transfer = Transfer(replicas[current[0]], current[0], replicas[device], device)
+            self.items.insert(self._earliest_place(transfer), transfer)
             current.append(device)
         return replicas[device]
+
+    def _earliest_place(self, transfer: Transfer) -> int:
+        """A GPU hands a result to the host at once, so that the host works while the GPU goes on."""
+        place, gpu = len(self.items), transfer.source_device
+        while place and transfer.carrier is gpu:
+            item = self.items[place - 1]
+            if isinstance(item, Transfer):
+                can_pass = item.carrier is gpu and item.source_device is gpu
+            else:
+                can_pass = item.device is gpu and all(out.buffer is not transfer.source for out in item.node.writes())
+            if not can_pass:
+                break
+            place -= 1
+        return place
 
     def send_results_home(self) -> None:
         for buffer in self._replicas:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bitlane.backends import Device, Kernel
+from bitlane.backends.steps import Step
 from bitlane.errors import BitlaneError
 from bitlane.ops import Copy, Node
-from bitlane.tensor import Tensor
+from bitlane.tensor import U8, Buffer, Tensor
 
-DENSIFY, WIDEN = "densify", "widen"  # names that can be disabled as a kernel's can
+DENSIFY, WIDEN, STREAM = "densify", "widen", "stream"  # names that can be disabled as a kernel's can
 
 
 @dataclass
@@ -25,7 +26,7 @@ class Selection:
 
 
 def require_kernels(names: Collection[str], devices: Sequence[Device]) -> None:
-    known = dict.fromkeys([DENSIFY, WIDEN, *(kernel.name for device in devices for kernel in device.kernels)])
+    known = dict.fromkeys([DENSIFY, WIDEN, STREAM, *(kernel.name for device in devices for kernel in device.kernels)])
     if unknown := [name for name in names if name not in known]:
         raise BitlaneError(f"{devices[0]} has no kernel {unknown[0]!r} to disable; give one of {', '.join(known)}")
 
@@ -50,6 +51,13 @@ def select(node: Node, device: Device, disabled: Collection[str]) -> Selection:
                 selection.refusals = refusals
                 return selection
     return Selection(node, refusals=refusals)
+
+
+def copy_steps(device: Device, to: Buffer, source: Buffer) -> Sequence[Step]:
+    node = Copy(*(Tensor.dense(buffer, (source.nbytes,), U8) for buffer in (to, source)))
+    kernel = select(node, device, ()).kernel
+    assert kernel
+    return kernel.plan(node, device)
 
 
 def _densified(node: Node, kernel: Kernel[Any, Any], device: Device) -> Selection | None:

@@ -9,6 +9,7 @@ from bitlane.backends import Device
 from bitlane.engine import Runner
 from bitlane.engine.programs import Kind
 from bitlane.graph import Plan
+from bitlane.graph.place import Fetch
 from bitlane.harness.summary import counted, size
 from bitlane.models.parameters import Use
 from bitlane.ops import Family, Projection
@@ -33,6 +34,7 @@ def explain_plans(plans: Sequence[Plan], device: Device) -> dict[str, Any]:
         "strided_products": sum(isinstance(p.node, Projection) and _is_strided(p.node) for p in nodes),
         "densify_copies": len(copies),
         "densify_bytes": sum(copies),
+        "streamed_bytes": sum(item.source.nbytes for plan in plans for item in plan.items if isinstance(item, Fetch)),
         "arena_bytes": {
             owner.name: nbytes
             for owner in plans[0].arena_bytes
@@ -98,6 +100,8 @@ def summary_lines(report: dict[str, Any]) -> Iterator[str]:
             yield f"  {graph['strided_products']} products read a slice of wider rows where it lies"
         if graph["densify_copies"]:
             yield f"  {graph['densify_copies']} densify copies, {graph['densify_bytes']:,} bytes"
+        if graph["streamed_bytes"]:
+            yield f"  {size(graph['streamed_bytes'])} of the CPU's weights are streamed to the GPU"
         causes = Counter(
             f"  {row['op']} is on {row['device']}, not {row['refused'][0]['by']}: {row['refused'][0]['reason']}"
             for row in rows

@@ -11,7 +11,7 @@ from bitlane.engine import Runner
 from bitlane.engine.programs import Kind
 from bitlane.engine.scheduler import Step
 from bitlane.errors import BitlaneError
-from bitlane.graph.place import Placed, Transfer
+from bitlane.graph.place import Fetch, Placed, Transfer
 from bitlane.ops import Family, batch
 from bitlane.ops.batch import PAGE
 from bitlane.tensor import ceil_div
@@ -68,7 +68,13 @@ def profile(runner: Runner, tokens: int, depth: int, sequences: int = 1) -> dict
 
 def _span(item: Placed | Transfer, seconds: float) -> Span:
     if isinstance(item, Transfer):
-        return Span("transfer", item.device.name, f"from {item.source_device}", item.source.nbytes, seconds)
+        return Span(
+            "stream" if isinstance(item, Fetch) else "transfer",
+            item.device.name,
+            f"from {item.source_device}",
+            item.source.nbytes,
+            seconds,
+        )
     return Span(item.kernel.name, item.device.name, str(item.node), item.node.bytes_moved(), seconds)
 
 

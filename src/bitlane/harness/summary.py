@@ -9,7 +9,8 @@ from typing import Any
 
 from bitlane import models
 from bitlane.engine import Settings
-from bitlane.engine.budget import Budget, fit
+from bitlane.engine.budget import Budget
+from bitlane.engine.fit import fit
 from bitlane.engine.runner import wanted_budget
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import GgufFile, require_model
@@ -64,13 +65,13 @@ def prospects(file: GgufFile, settings: Settings) -> Report:
 
 def _memory(budget: Budget) -> Report:
     """For one sequence."""
-    one = replace(budget, parallel=1, pool_tokens=0, slots=Budget.slots, wanted_window_pages=0)
+    one = replace(budget, parallel=1, pool_tokens=0, more_slots=0, wanted_window_pages=0)
     held: Counter[str] = Counter()
     counts = one.counts
     for need in {need.identity: need for need in one.needs}.values():
         part = {Use.CACHE: "cache", Use.WINDOW: "cache", Use.STATE: "states"}.get(need.use, "weights")
         held[part] += need.operand.nbytes * counts.get(need.use, 1)
-    total = sum(one.bytes_on(device) for device in (one.gpu, one.host) if device)
+    total = sum(map(one.bytes_on, one.devices))
     return {"context": one.context, "memory_bytes": {**held, "working": max(0, total - held.total())}}
 
 

@@ -13,7 +13,7 @@ from bitlane.tensor import Tensor
 
 class Embedding:
     def __init__(self, p: Parameters, name: str, rows: int, width: int, factor: float = 1.0) -> None:
-        self.table = p.matrix(f"{name}.weight", rows, width)
+        self.table = p.table(f"{name}.weight", rows, width)
         self.scale, self.adapted = (
             p.optional(f"{name}.scale", 1),
             LowRank.of(p, name, self.table) if name == EMBEDDING else None,

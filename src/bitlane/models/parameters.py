@@ -24,6 +24,7 @@ from bitlane.tensor import F16, F32, Array, Buffer, DType, Role, Shape, Tensor
 class Use(Enum):
     MATRIX = auto()  # stays in the file's type
     EXPERTS = auto()  # a stack of such matrices
+    TABLE = auto()  # such a matrix, of which a token reads one row
     VECTOR = auto()  # float32, whatever the file's type
     CACHE = auto()  # in pages
     WINDOW = auto()  # the cache of a layer with a sliding window, in pages of a pool of their own
@@ -91,6 +92,11 @@ class Parameters:
         """(rows, k), or (experts, rows, k)."""
         stored = self.stored(name, shape)
         return self._matrix(stored.name, stored.type, shape, stored)
+
+    def table(self, name: str, rows: int, width: int) -> Operand:
+        table = self.matrix(name, rows, width)
+        self.needs[-1] = replace(self.needs[-1], use=Use.TABLE)
+        return table
 
     def computed(self, name: str, type: str, shape: Shape, blocks: Callable[[], Array]) -> Operand:
         """A matrix that is made only when it is loaded."""

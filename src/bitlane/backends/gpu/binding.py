@@ -1,9 +1,13 @@
 """NVIDIA's and AMD's Python bindings, which differ in little but a prefix."""
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bitlane.errors import BitlaneError
+
+if TYPE_CHECKING:
+    from bitlane.backends.gpu.driver import Driver
 
 
 class Binding:
@@ -33,3 +37,15 @@ class Binding:
 
         vars(self)[name] = checked
         return checked
+
+
+class Owner:
+    """Gives a handle back to the driver when it is dropped."""
+
+    def __init__(self, device: "Driver", release: str, handle: Any) -> None:
+        def finalize() -> None:
+            with device:
+                device.api.unchecked(release)(handle)
+
+        self.handle = handle
+        weakref.finalize(self, finalize).atexit = False

@@ -9,11 +9,12 @@ from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from bitlane._executor import address_of
+from bitlane.backends import host
 from bitlane.backends.device import Mailbox
-from bitlane.backends.gpu.binding import Binding
+from bitlane.backends.gpu.binding import Binding, Owner
 from bitlane.backends.gpu.blas import Blas
 from bitlane.backends.gpu.device import Launch, Target, named_target
-from bitlane.backends.gpu.driver import Driver, Launches, Owner
+from bitlane.backends.gpu.driver import Driver, Launches
 from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.steps import Locate, Step
 from bitlane.errors import BitlaneError
@@ -134,6 +135,7 @@ class Cuda(Driver):
         target = named_target(plan_for, own.multiprocessors) if plan_for else own
         model = api.DeviceGetName(128, handle).partition(b"\0")[0].decode()
         self.description = f"{model}, sm_{arch}, {api.DeviceTotalMem(handle) / 2**30:.0f} GiB"
+        self.is_integrated = bool(attribute("INTEGRATED"))
         compiler = Nvrtc(arch, target.arch)  # before the context, which would hold memory on a GPU that we cannot use
         self.context = api.DevicePrimaryCtxRetain(handle)
         self.context_address = int(self.context)
@@ -144,6 +146,10 @@ class Cuda(Driver):
 
     def __exit__(self, *error: object) -> None:
         cu.cuCtxPopCurrent()
+
+    def free_memory(self) -> int:
+        """An integrated GPU's driver leaves out the cached files, which give way."""
+        return host.free_memory() if self.is_integrated else super().free_memory()
 
     def mailbox(self, address: int, count: int) -> Mailbox:
         return _PinnedMailbox(self, address, count)

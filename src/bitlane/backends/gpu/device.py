@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bitlane.backends.device import Device
+from bitlane.backends.gpu.bus import Bus
 from bitlane.backends.steps import Argument, Step
 from bitlane.errors import BitlaneError
 from bitlane.tensor import I32, Role, Tensor
@@ -115,6 +116,7 @@ def gemm(out: Tensor, weight: Tensor, x: Tensor, *, accumulate: bool = False) ->
 class Gpu(Device):
     is_gpu = True
     target: Target
+    bus = Bus()
 
     def stream_read(self, source: Tensor) -> tuple[list[Step], Tensor]:
         threads, packs_per_thread, pack_bytes = 512, 16, 16

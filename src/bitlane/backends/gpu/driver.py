@@ -2,7 +2,6 @@
 
 import ctypes
 import threading
-import weakref
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Sequence
@@ -11,16 +10,21 @@ from typing import Any
 
 from bitlane._executor import address_of
 from bitlane.backends.gpu.backend import GpuBackend
-from bitlane.backends.gpu.binding import Binding
+from bitlane.backends.gpu.binding import Binding, Owner
 from bitlane.backends.gpu.blas import WORKSPACE_BYTES, Blas
 from bitlane.backends.gpu.compiler import Compiler, LoadedKernels
 from bitlane.backends.gpu.device import Gemm, Launch, Target
+from bitlane.backends.gpu.pinned import DriverBus
 from bitlane.backends.steps import Executable, Locate, Step, Words
 from bitlane.errors import OutOfMemory
-from bitlane.tensor import Array, Buffer, Role
+from bitlane.tensor import Array, Buffer, Role, round_up
 
 # The vendors' headers agree on these.
 OUT_OF_MEMORY, NON_BLOCKING_STREAM, EXTERNAL_EVENT = 2, 1, 1
+MIB = 1 << 20
+PAGE_BYTES = 2 * MIB  # an allocation of over half a page gets whole ones
+# What a driver takes when a GPU is opened. Each thread that could run has a stack.
+CONTEXT_BYTES, CONTEXT_BYTES_EACH_MULTIPROCESSOR = 256 * MIB, 5 * MIB // 2
 
 
 class Driver(GpuBackend):
@@ -37,6 +41,7 @@ class Driver(GpuBackend):
             self.stream = int(self.api.StreamCreate(NON_BLOCKING_STREAM))
             # Graphs are recorded on a stream of their own, so that other threads' work is not caught in them.
             self._recording_stream = int(self.api.StreamCreate(NON_BLOCKING_STREAM))
+            self.bus = DriverBus(self, int(self.api.StreamCreate(NON_BLOCKING_STREAM)))
         self._recording = threading.Lock()
         self._blas: dict[int | None, Blas] = {}
         self._images: list[bytes] = []  # a HIP module points into the one that it was loaded from
@@ -58,6 +63,13 @@ class Driver(GpuBackend):
     def free_memory(self) -> int:
         with self:
             return int(self.api.MemGetInfo()[0])
+
+    @property
+    def opening_bytes(self) -> int:
+        return CONTEXT_BYTES + CONTEXT_BYTES_EACH_MULTIPROCESSOR * self.target.multiprocessors
+
+    def footprint(self, nbytes: int) -> int:
+        return round_up(nbytes, PAGE_BYTES) if 2 * nbytes > PAGE_BYTES else nbytes
 
     def allocate(self, nbytes: int, role: Role) -> Buffer:
         with self:
@@ -129,17 +141,6 @@ class Driver(GpuBackend):
             replay = _Replay(self, self.api.GraphInstantiate(graph, 0))
             self.api.GraphDestroy(graph)
         return replay
-
-
-class Owner:
-    """Gives a handle back to the driver when it is dropped."""
-
-    def __init__(self, device: Driver, release: str, handle: Any) -> None:
-        def finalize() -> None:
-            with device:
-                device.api.unchecked(release)(handle)
-
-        weakref.finalize(self, finalize).atexit = False
 
 
 class _Replay(Owner):

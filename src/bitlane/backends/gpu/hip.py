@@ -26,6 +26,11 @@ api = Binding(
     GraphInstantiate="GraphInstantiateWithFlags",
     MemAlloc="Malloc",
     MemFree="Free",
+    MemFreeHost="HostFree",
+    MemHostAlloc="HostMalloc",
+    MemHostGetDevicePointer="HostGetDevicePointer",
+    MemHostRegister="HostRegister",
+    MemHostUnregister="HostUnregister",
     StreamCreate="StreamCreateWithFlags",
 )
 
@@ -97,7 +102,7 @@ class Hip(Driver):
                 "needed; use --device cpu"
             )
         self.description = f"{gpu.name}, {arch}, {gpu.totalGlobalMem / 2**30:.0f} GiB"
-        self._choices = _Choices()
+        self.is_integrated, self._choices = bool(gpu.integrated), _Choices()
         super().__init__(name, index, Target(AMD, gpu.multiProcessorCount, gpu.sharedMemPerBlock), Hiprtc(arch))
 
     def __enter__(self) -> None:
