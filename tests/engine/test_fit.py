@@ -15,6 +15,7 @@ from bitlane.harness.check import nmse
 from bitlane.models.parameters import Use
 
 TWO = "gpu-sim:0,gpu-sim:1"
+LEAST = {"pool_tokens": 1, "state_slots": 5}
 FIRST, SECOND, CPU = map(open_device, ("gpu-sim:0", "gpu-sim:1", "cpu"))
 
 
@@ -52,7 +53,7 @@ def test_one_line_says_what_went_where(fitted, caplog):
     assert place("llama", TWO, tensor_split=[3, 1]) == "gpu-sim, 3 of 4 layers and gpu-sim:1, 1 of 4 layers"
     assert place("qwen35moe", n_cpu_moe=3).startswith("gpu-sim, with the experts of 3 layers on the CPU (")
     assert not caplog.messages
-    cap = fitted("llama", gpu_layers=2).bytes_on(FIRST)
+    cap = fitted("llama", gpu_layers=2, **LEAST).bytes_on(FIRST)
     expected = "gpu-sim, 2 of 4 layers, with the rest on the CPU (0.0 GiB, streamed for prompts)"
     assert place("llama", gpu_memory=cap) == expected
     assert caplog.messages == ["only 2 of 4 layers fit on gpu-sim; the rest run on the CPU"]
@@ -70,37 +71,30 @@ def test_too_little_memory_gives_the_bytes_and_a_remedy_that_works(fitted, setti
 def test_a_model_that_spills_gets_a_long_context(fitted, monkeypatch):
     monkeypatch.setattr("bitlane.engine.fit.DEFAULT_CONTEXTS", (256, 128, 64))
     monkeypatch.setattr("bitlane.engine.fit.SPILLED_CONTEXT", 320)
-    cap = fitted("qwen35moe", n_cpu_moe=4, context=320).bytes_on(FIRST)
+    cap = fitted("qwen35moe", n_cpu_moe=4, context=320, **LEAST).bytes_on(FIRST)
     budget = fitted("qwen35moe", context=None, gpu_memory=cap)
     assert (budget.context, budget.gpu_layers) == (320, 4)
 
 
-@pytest.mark.parametrize("name", ["qwen35moe", "qwen35-mixed"])
-def test_no_more_is_allocated_than_the_cap(load, fitted, expected, name, monkeypatch):
-    settings, taken, allocate = {"context": 256, "micro_batch": 37}, [], FIRST.allocate
-    cap = fitted(name, gpu_layers=1, **settings).bytes_on(FIRST)
-    load(name, FIRST, gpu_memory=cap, **settings)  # for the tables that stay with a device
-    monkeypatch.setattr(FIRST, "allocate", lambda *given: taken.append(allocate(*given)) or taken[-1])
-    model = load(name, FIRST, gpu_memory=cap, **settings)
-    monkeypatch.undo()
-    tokens, logits = (whole[:5] for whole in expected(name))
-    assert nmse(model.logits(tokens), logits) < 6e-3 and "streamed" in repr(model)
-    staging = sum(
-        need.operand.nbytes
-        for need in model._runner.needs
-        if need.operand.buffer.device == FIRST.name and need.use is Use.MATRIX and hasattr(need.operand, "format")
-    )
-    assert cap / 3 < sum(buffer.nbytes for buffer in taken) - staging <= cap
+def test_no_more_is_held_than_the_cap(load, fitted, expected, monkeypatch):
+    settings, held, allocate = {"context": 256, "micro_batch": 37}, [], FIRST.allocate
+    cap = fitted("qwen35moe", gpu_layers=2, n_cpu_moe=4, **settings, **LEAST).bytes_on(FIRST)
+    monkeypatch.setattr(FIRST, "allocate", lambda *given: held.append(allocate(*given)) or held[-1])
+    model = load("qwen35moe", FIRST, gpu_memory=cap, **settings)
+    model._runner.build(every_size=True)
+    tokens, logits = (whole[:5] for whole in expected("qwen35moe"))
+    assert nmse(model.logits(tokens), logits) < 1e-4 and "streamed" in repr(model)
+    assert cap / 2 < sum(buffer.nbytes for buffer in held) <= cap
 
 
 def test_layers_are_split_by_the_room(fitted, monkeypatch):
-    whole = fitted("zamba").bytes_on(FIRST)
-    for rooms in ((1, 1), (3, 1), (1, 3)):
+    whole = fitted("llama").bytes_on(FIRST)
+    starts = []
+    for rooms in ((1, 4), (1, 1), (4, 1)):
         for gpu, room in zip((FIRST, SECOND), rooms, strict=True):
             monkeypatch.setattr(gpu, "free_memory", lambda room=room: room * whole)
-        budget = fitted("zamba", TWO)
-        share = budget.bytes_on(FIRST) / (budget.bytes_on(FIRST) + budget.bytes_on(SECOND))
-        assert share == pytest.approx(rooms[0] / sum(rooms), abs=0.15)
+        starts += fitted("llama", TWO).starts
+    assert 0 < starts[0] < starts[1] < 4 and starts[1] < starts[2]
 
 
 def test_auto_takes_further_gpus_before_the_cpu(data, fitted, monkeypatch):

@@ -63,3 +63,10 @@ def test_a_reply_is_the_same_on_two_gpus(endless, prompt):
     assert {need.operand.buffer.device for need in two._runner.needs} == {"gpu-sim", "gpu-sim:1"}
     replies = (model.generate(prompt(5), max_tokens=3, seed=1).token_ids for model in (one, two))
     assert next(replies) == next(replies)
+
+
+def test_a_streamed_prompt_keeps_its_bits_when_it_is_resumed(endless, prompt, gpu):
+    model, tokens = endless("qwen35moe", gpu, **SMALL, gpu_layers=3, n_cpu_moe=4), prompt(84)
+    first, again = (model.generate_many([tokens], max_tokens=2, seed=1, logprobs=1)[0] for _ in range(2))
+    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 64)
+    assert first.logprobs == again.logprobs

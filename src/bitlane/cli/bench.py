@@ -23,6 +23,7 @@ Values = list[str] | None
 Row = dict[str, Any]
 # The settings that get a column if they vary, by their names in llama-bench's JSON.
 SETTINGS = {"n_threads": "threads", "n_gpu_layers": "ngl", "n_cpu_moe": "ncmoe", "n_ubatch": "ub"}
+SETTINGS |= {"type_k": "type_k", "type_v": "type_v"}
 
 
 @with_option_groups
@@ -35,6 +36,8 @@ def bench(
     gpu_layers: Annotated[Values, Option("-ngl", "--gpu-layers", "--n-gpu-layers", help="Layers on the GPU.")] = None,
     n_cpu_moe: Annotated[Values, Option("--n-cpu-moe", "-ncmoe", help="Layers whose experts stay on the CPU.")] = None,
     micro_batch: Annotated[Values, Option("-ub", "--ubatch-size", help="Tokens read at once.")] = None,
+    type_k: Annotated[Values, Option("-ctk", "--cache-type-k", help="Types of the cached keys.")] = None,
+    type_v: Annotated[Values, Option("-ctv", "--cache-type-v", help="Types of the cached values.")] = None,
     prompts: Annotated[Values, Option("-p", "--n-prompt", help="Prompt lengths, by default 512; 0 is none.")] = None,
     generations: Annotated[Values, Option("-n", "--n-gen", help="Tokens to generate, by default 128.")] = None,
     depths: Annotated[Values, Option("-d", "--n-depth", help="Tokens already in the context.")] = None,
@@ -62,6 +65,8 @@ def bench(
         "gpu_layers": listed(gpu_layers),
         "n_cpu_moe": _counts("-ncmoe", n_cpu_moe),
         "micro_batch": _counts("-ub", micro_batch),
+        "type_k": listed(type_k),
+        "type_v": listed(type_v),
     }
     choices = [[{name: value} for value in values] for name, values in swept.items() if values]
     changes: list[Row] = [
@@ -84,6 +89,7 @@ def _measure(options: ModelOptions, tests: list[harness.Test], repetitions: int)
         runner = options.open(max(test.context for test in tests), max(test.n_parallel for test in tests))
     setup = {"model_filename": str(runner.file.path), "device": str(runner.budget), "n_threads": options.threads}
     setup |= {"n_gpu_layers": options.gpu_layers, "n_cpu_moe": options.n_cpu_moe, "n_ubatch": runner.micro_batch}
+    setup |= {"type_k": options.type_k, "type_v": options.type_v}
     rows = []
     with Model(runner) as model:
         for test in track(tests, "Measuring"):

@@ -47,7 +47,6 @@ HARMLESS_VALUES = _by_flag(
         "--top-nsigma --top-n-sigma --adaptive-target --repeat-last-n": r"-1(\.0*)?",
         "--samplers": _OFF
         + "".join(f"{name};?{_OFF}" for name in ("(penalties)?", "top_k", "top_p", "min_p", "temperature")),
-        "-ctk --cache-type-k -ctv --cache-type-v": "f16",
         "-sm --split-mode": "none|layer",
         "--reasoning-format": "auto|deepseek",
         "-ot --override-tensor": "",
@@ -64,7 +63,7 @@ NEAREST = _by_flag(
         "-mg --main-gpu -sm --split-mode --rpc": "--device",
         "-nkvo --no-kv-offload": "-ngl",
         "-nopo": "--no-op-offload",
-        "-ctk --cache-type-k -ctv --cache-type-v --context-shift": "-c",
+        "--context-shift": "-c",
         "--dry-multiplier --repeat-last-n": "--repeat-penalty",
         "--mirostat --typical --typical-p --top-nsigma --top-n-sigma --xtc-probability --adaptive-target": "--min-p",
         "--dynatemp-range --samplers --sampler-seq --sampling-seq": "--temp",

@@ -11,6 +11,7 @@ from typer import Option
 from bitlane.cli.flags import BadFlag
 from bitlane.cli.options import Disable, Threads
 from bitlane.engine import Runner, Settings
+from bitlane.engine.settings import CACHE_TYPES
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, local_path, read_gguf
 from bitlane.files.hub import resolve_model
@@ -39,6 +40,8 @@ TensorSplit = Annotated[
 ]
 NoOpOffload = Annotated[bool, Option("--no-op-offload", help="Do not stream the CPU's weights to the GPU for prompts.")]
 AllCpuMoe = Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep all experts on the CPU.")]
+KeyType = Annotated[str, Option("-ctk", "--cache-type-k", metavar="f16|q8_0", help="The type of the cached keys.")]
+ValueType = Annotated[str, Option("-ctv", "--cache-type-v", metavar="f16|q8_0", help="The type of the cached values.")]
 MicroBatch = Annotated[
     int | None, Option("-ub", "--ubatch-size", help="Tokens read at once. By default 512, or 2048 on a GPU.")
 ]
@@ -88,6 +91,8 @@ class ModelOptions:
     gpu_memory: GpuMemory = None
     tensor_split: TensorSplit = None
     no_op_offload: NoOpOffload = False
+    type_k: KeyType = "f16"
+    type_v: ValueType = "f16"
     micro_batch: MicroBatch = None
     draft_model: DraftModel = None
     draft_repository: DraftRepository = None
@@ -123,6 +128,7 @@ class ModelOptions:
             tensor_split=_shares(self.tensor_split),
             parallel=parallel,
             repeatable=not self.no_repeatable,
+            cache_type=(_cache_type("-ctk", self.type_k), _cache_type("-ctv", self.type_v)),
             draft=self._draft(),
             draft_max=self.draft_max,
             draft_confidence=self.draft_confidence,
@@ -212,6 +218,12 @@ def _device_name(name: str) -> str:
     """llama.cpp's names are none, CUDA0 and ROCm0."""
     name = re.sub(r"\b(CUDA|ROCm)(\d+)", lambda gpu: f"{'cuda' if gpu[1] == 'CUDA' else 'hip'}:{gpu[2]}", name)
     return "cpu" if name in ("none", "CPU") else name
+
+
+def _cache_type(flag: str, name: str) -> str:
+    if name.lower() not in CACHE_TYPES:
+        raise BadFlag(f"{flag} {name:.40} is not implemented; the nearest is {flag} {'f16' if 'f' in name else 'q8_0'}")
+    return name.lower()
 
 
 def _shares(text: str | None) -> list[float] | None:

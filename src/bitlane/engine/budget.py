@@ -9,6 +9,7 @@ from bitlane.engine.prefix_cache import WAYPOINTS
 from bitlane.graph.streaming import RING_WEIGHTS
 from bitlane.models.parameters import Need, Use
 from bitlane.ops.batch import PAGE
+from bitlane.ops.sample import draws_size
 from bitlane.quants import Packed
 from bitlane.tensor import F32, ceil_div
 
@@ -131,9 +132,13 @@ class Budget:
         sizes = ((self.widened_bytes(need) or _bytes_of(need, device)) * counts.get(need.use, 1) for need in here)
         largest = max((_bytes_of(need, device) for need in streamed), default=0)
         held = sum(map(device.footprint, sizes)) + (RING_WEIGHTS + ARRIVED_WEIGHTS) * largest
-        floats = min(self.micro_batch, self.context) * max(map(self._floats_a_row, (*here, *streamed)))
-        is_last = device is self.device_of(self.needs[-1])
-        floats += (self.logit_rows * self.vocabulary * (1 + self.drafts) + 2 * self.micro_batch * self.taps) * is_last
+        rows = max(min(self.micro_batch, self.context), self.logit_rows)
+        floats = rows * max(map(self._floats_a_row, (*here, *streamed)))
+        if device is self.device_of(self.needs[-1]):  # the ports of the head
+            floats += self.logit_rows * self.vocabulary * (1 + self.drafts) + draws_size(
+                self.logit_rows, self.vocabulary
+            )
+            floats += rows * (self.needs[0].operand.shape[-1] + 2 * self.taps)
         channels = sum(need.operand.shape[1] for need in here if need.use is Use.STATE)
         floats += self.drafts * self.decode_rows * LOGGED_ACTIVATIONS * channels
         return held + floats * F32.itemsize + GPU_OVERHEAD * (not device.shares_host_memory)

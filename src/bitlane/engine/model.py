@@ -326,6 +326,7 @@ def load(
     tensor_split: Sequence[float] | None = None,
     parallel: int | None = None,
     repeatable: bool = True,
+    cache_type: str | Sequence[str] = "f16",
     draft: str | os.PathLike[str] | None = "auto",
     draft_max: int | None = None,
     draft_confidence: float = 0.0,
@@ -339,7 +340,7 @@ def load(
     anything that was read before, as others do. `lora` is a GGUF adapter, or a dict from such files to their scales.
 
     `gpu_memory` caps what is taken of each GPU, in bytes or as in "12GiB". `device="cuda:0,cuda:1"` splits the layers,
-    by the free memory or in the shares of `tensor_split`.
+    by the free memory or in the shares of `tensor_split`. `cache_type="q8_0"` nearly halves the cache.
 
     `draft` is a drafter's file or hub id, "ngram" or None; by default it is the file's own MTP block, if any. A draft's
     length adapts, unless `draft_max` fixes it. DSpark ends one where its confidence is under `draft_confidence`.
@@ -355,6 +356,7 @@ def load(
         tensor_split=tensor_split,
         parallel=parallel,
         repeatable=repeatable,
+        cache_type=cache_type,
         draft=draft,
         draft_max=draft_max,
         draft_confidence=draft_confidence,

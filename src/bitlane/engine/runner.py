@@ -44,7 +44,7 @@ class Runner:
         self.budget = budget = fit(wanted, settings)
         self.context = int(budget.context)
         require_count("context", self.context, 1, MAX_CONTEXT)  # after the fit, which names the bytes needed
-        parameters = Parameters(file, budget.pages, budget.slots, budget.window_pages, adapters=_adapters(settings))
+        parameters = _parameters(file, settings, budget.pages, budget.slots, budget.window_pages)
         self.decoder, self.needs = models.build(parameters), parameters.needs
         self.drafter = drafters.build(draft, parameters, self.decoder)
         order = dict.fromkeys((self.device, *budget.devices, open_device("reference")))
@@ -191,7 +191,7 @@ def _draft_and_budget(file: GgufFile, settings: Settings) -> tuple[drafters.Sour
 def wanted_budget(file: GgufFile, settings: Settings, draft: drafters.Source = None) -> Budget:
     """A first build checks the file, and gives the sizes."""
     device, *others = open_devices(settings.device, settings.threads)
-    parameters = Parameters(file, adapters=_adapters(settings))
+    parameters = _parameters(file, settings)
     decoder = models.build(parameters)
     drafter = drafters.build(draft, parameters, decoder)
     if settings.device == "auto" and device.is_gpu and settings.tensor_split is not None:
@@ -215,5 +215,8 @@ def wanted_budget(file: GgufFile, settings: Settings, draft: drafters.Source = N
     )
 
 
-def _adapters(settings: Settings) -> list[Adapter]:
-    return [Adapter(read_gguf(path), float(scale)) for path, scale in settings.adapter_scales.items()]
+def _parameters(
+    file: GgufFile, settings: Settings, pages: int = 1, slots: int = 1, window_pages: int = 1
+) -> Parameters:
+    adapters = [Adapter(read_gguf(path), float(scale)) for path, scale in settings.adapter_scales.items()]
+    return Parameters(file, pages, slots, window_pages, adapters=adapters, q8_caches=settings.q8_caches)

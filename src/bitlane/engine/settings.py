@@ -19,6 +19,8 @@ UNITS = {"": 1} | {
     for suffix, base in (("", 1024), ("IB", 1024), ("B", 1000))
 }
 
+CACHE_TYPES = ("f16", "q8_0")
+
 Lora = str | os.PathLike[str] | Mapping[Any, float] | None
 
 
@@ -36,6 +38,7 @@ class Settings:
     tensor_split: Sequence[float] | None = None
     parallel: int | None = None
     repeatable: bool = True
+    cache_type: str | Sequence[str] = "f16"  # or that of the keys, and that of the values
     draft: str | os.PathLike[str] | None = "auto"
     draft_max: int | None = None
     draft_confidence: float = 0.0
@@ -55,7 +58,7 @@ class Settings:
         if not (isinstance(self.draft_confidence, Real) and 0 <= self.draft_confidence < 1):
             raise BitlaneError(f"draft_confidence is {self.draft_confidence!r:.40}; give a number from 0 to under 1")
         require_count("the micro-batch", self.micro_batch, 1, MAX_MICRO_BATCH)
-        self.gpu_bytes  # noqa: B018
+        self.gpu_bytes, self.q8_caches  # noqa: B018
         if (shares := self.tensor_split) is not None and not _are_shares(shares):
             raise BitlaneError(f"tensor_split is {shares!r:.40}; give a share for each GPU, such as 3 and 1")
         for name in ("strict", "repeatable"):
@@ -82,6 +85,13 @@ class Settings:
         if not size or (not size[2] and float(size[1]) < 2**10):
             raise BitlaneError(f"gpu_memory is {self.gpu_memory!r:.40}; give a size such as 12GiB, or a count of bytes")
         return int(float(size[1]) * UNITS[size[2]])
+
+    @property
+    def q8_caches(self) -> list[str]:
+        types = self.cache_type if isinstance(self.cache_type, list | tuple) else [self.cache_type] * 2
+        if len(types) != 2 or not all(isinstance(type, str) and type.lower() in CACHE_TYPES for type in types):
+            raise BitlaneError(f"cache_type is {self.cache_type!r:.40}; give {' or '.join(CACHE_TYPES)}")
+        return [name for name, type in zip(("keys", "values"), types, strict=True) if type.lower() == "q8_0"]
 
     @property
     def is_strict(self) -> bool:

@@ -6,7 +6,7 @@ model against its devices before it reads any weights.
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import Self
@@ -15,10 +15,10 @@ import numpy as np
 
 from bitlane.files.gguf_file import GgufFile, StoredTensor
 from bitlane.models.keys import Keys, find_tensor, unsupported, unusable
-from bitlane.ops import Operand
+from bitlane.ops import Operand, q8_cache
 from bitlane.ops.batch import PAGE, pages_in_reach
 from bitlane.quants import FLOAT_TYPES, FORMATS, BlockFormat, Packed, weight_type
-from bitlane.tensor import F16, F32, Array, Buffer, DType, Role, Shape, Tensor
+from bitlane.tensor import F16, F32, U8, Array, Buffer, DType, Role, Shape, Tensor
 
 
 class Use(Enum):
@@ -61,6 +61,7 @@ class Parameters:
     layer: int = 0  # whose device the tensors go to
     prefix: str = ""
     adapters: Sequence[Adapter] = ()
+    q8_caches: Collection[str] = ()  # of "keys" and "values"
     needs: list[Need] = field(default_factory=list)
     used: set[str] = field(default_factory=set)  # the names of the tensors that were asked for
 
@@ -130,12 +131,16 @@ class Parameters:
         self.used.update(f"{self.prefix}{name}.{suffix}" for name in names for suffix in ("weight", "bias", "scale"))
 
     def cache(self, name: str, heads: int, size: int) -> Tensor:
-        return self._tensor(self.prefix + name, (self.pages, heads, PAGE, size), F16, Use.CACHE)
+        return self._tensor(self.prefix + name, *self._pages(name, self.pages, heads, size), Use.CACHE)
 
     def window_cache(self, name: str, heads: int, size: int, window: int) -> Tensor:
         """It goes with `Batch.windowed`."""
-        shape = self.window_pages, heads, PAGE, size
-        return self._tensor(self.prefix + name, shape, F16, Use.WINDOW, reach=pages_in_reach(window))
+        pages = self._pages(name, self.window_pages, heads, size)
+        return self._tensor(self.prefix + name, *pages, Use.WINDOW, reach=pages_in_reach(window))
+
+    def _pages(self, name: str, count: int, heads: int, size: int) -> tuple[Shape, DType]:
+        width, dtype = (q8_cache.cell_bytes(size), U8) if name in self.q8_caches else (size, F16)
+        return (count, heads, PAGE, width), dtype
 
     def states(self, name: str, *shape: int) -> Tensor:
         return self._tensor(self.prefix + name, (self.slots, *shape), F32, Use.STATE)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitlane.ops import q8_cache
 from bitlane.ops.batch import PAGE, Batch
 from bitlane.ops.functions import sigmoid, softmax
 from bitlane.ops.node import Host, Node, emit
-from bitlane.tensor import Tensor
+from bitlane.tensor import Array, Tensor
 
 NO_WINDOW = 2**30
 
@@ -20,7 +21,7 @@ class Attention(Node):
 
     out: Tensor
     q: Tensor  # (rows, heads, head size); neighbouring heads share a key head
-    keys: Tensor  # float16 (pages, key heads, PAGE, head size)
+    keys: Tensor  # float16 (pages, key heads, PAGE, head size), or as in q8_cache
     values: Tensor
     batch: Batch
     gate: Tensor | None  # the result is multiplied by its sigmoid
@@ -44,11 +45,16 @@ class Attention(Node):
             pages = np.take(span.pages, seen // PAGE)
             for head in range(self.q.shape[1]):
                 cells = pages, head // self.group, seen % PAGE
-                scores = host(self.q)[rows, head] @ host.floats(self.keys, cells).T * self.scale
+                scores = host(self.q)[rows, head] @ self._read(host, self.keys, cells).T * self.scale
                 sink = host(self.sinks)[head] if self.sinks else -np.inf
                 weights = softmax(np.insert(np.where(hidden, -np.inf, scores), 0, sink, axis=1))[:, 1:]
-                result = weights @ host.floats(self.values, cells)
+                result = weights @ self._read(host, self.values, cells)
                 host(self.out)[rows, head] = result * (sigmoid(host(self.gate)[rows, head]) if self.gate else 1)
+
+    def _read(self, host: Host, cache: Tensor, cells: tuple[Array, int, Array]) -> Array:
+        if not q8_cache.is_q8(cache):
+            return host.floats(cache, cells)
+        return q8_cache.decoded(*(plane[cells] for plane in q8_cache.planes(host(cache), self.q.shape[2])))
 
     def bytes_moved(self) -> int:
         """Without the cached tokens before this batch, whose count is not known until the op runs."""

@@ -4,15 +4,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bitlane.ops import q8_cache
 from bitlane.ops.batch import PAGE, Batch, Span
 from bitlane.ops.node import Host, Node, emit
-from bitlane.tensor import Array, Tensor
+from bitlane.tensor import U8, Array, Tensor
 
 
 def append(cache: Array, x: Array, span: Span) -> None:
     """A value past float16 becomes NaN, which is noticed. An infinite key might only hide its token."""
-    positions, halves = np.arange(span.position, span.position + span.length), x.astype(cache.dtype)
-    cache[np.take(span.pages, positions // PAGE), :, positions % PAGE] = np.where(np.isinf(halves), np.nan, halves)
+    positions = np.arange(span.position, span.position + span.length)
+    cells = np.take(span.pages, positions // PAGE), slice(None), positions % PAGE
+    if cache.dtype == U8:
+        codes, scales = q8_cache.planes(cache, x.shape[-1])
+        codes[cells], scales[cells] = q8_cache.encoded(x)
+    else:
+        halves = x.astype(cache.dtype)
+        cache[cells] = np.where(np.isinf(halves), np.nan, halves)
 
 
 @dataclass(eq=False)
@@ -20,7 +27,7 @@ class StoreCache(Node):
     NAME = "store_cache"
     UPDATES = ("cache",)
 
-    cache: Tensor  # float16 (pages, heads, PAGE, head size)
+    cache: Tensor  # float16 (pages, heads, PAGE, head size), or as in q8_cache
     x: Tensor  # (rows, heads, head size)
     batch: Batch
 

@@ -6,10 +6,10 @@ from functools import cached_property
 import numpy as np
 
 from bitlane.harness.case import Inputs
-from bitlane.ops import Batch, Family
+from bitlane.ops import Batch, Family, q8_cache
 from bitlane.ops.attention import NO_WINDOW
 from bitlane.ops.batch import FRESH, PAGE, Span, pages_in_reach
-from bitlane.tensor import F16, Array, Role, Tensor, ceil_div
+from bitlane.tensor import F16, U8, Array, Role, Tensor, ceil_div
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Layout:
         words = Batch(Tensor.empty((0,)), *shape).encode([0] * (self.rows - self.padding), self.spans)
         return Batch(on.array(np.array(words, np.int32)), *shape)
 
-    def cache(self, on: Inputs, heads: int, size: int, window: int = NO_WINDOW) -> Tensor:
+    def cache(self, on: Inputs, heads: int, size: int, window: int = NO_WINDOW, *, q8: bool = False) -> Tensor:
         """With NaN past the end of each sequence, and in the pages that are out of its window's reach."""
 
         def draw(rng: np.random.Generator) -> Array:
@@ -57,7 +57,12 @@ class Layout:
             for span in self.spans:
                 cells[span.pages[-1], :, (span.position + span.length - 1) % PAGE + 1 :] = np.nan
                 cells[list(span.pages[: max(0, span.position // PAGE - pages_in_reach(window))])] = np.nan
-            return cells
+            if not q8:
+                return cells
+            stored = np.zeros((*cells.shape[:3], q8_cache.cell_bytes(size)), U8)
+            codes, scales = q8_cache.planes(stored, size)
+            codes[...], scales[...] = q8_cache.encoded(cells)
+            return stored
 
         return on.random(draw, Role.STATE)
 

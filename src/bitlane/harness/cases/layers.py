@@ -86,12 +86,16 @@ def rope(layout: Layout, heads: int, size: int, turned: int, *, adjacent: bool, 
     return Case("rope", f"{layout} heads={heads} {turned} of {size}" + " adjacent" * adjacent, build, FLOAT32_BOUND)
 
 
-def store_cache(layout: Layout, heads: int, size: int, *, scale: float = 1) -> Case:
+def store_cache(layout: Layout, heads: int, size: int, *, scale: float = 1, q8: bool = False) -> Case:
     def build(on: Inputs) -> None:
         x = on.normal(layout.rows, heads, 2 * size, scale=scale)[..., :size]
-        ops.store_cache(layout.cache(on, heads, size), x, layout.batch(on))
+        ops.store_cache(layout.cache(on, heads, size, q8=q8), x, layout.batch(on))
 
-    return Case("store_cache", f"{layout} heads={heads} size={size}" + " huge" * (scale > 1), build)
+    return Case(
+        "store_cache",
+        f"{layout} heads={heads} size={size}" + " huge" * (scale > 1) + " tiny" * (scale < 1) + " q8_0" * q8,
+        build,
+    )
 
 
 def prepare_attention(layout: Layout, heads: int, key_heads: int, size: int, turned: int, *, llama: bool) -> Case:
@@ -138,13 +142,16 @@ def windowed_attention(layout: Layout, heads: int, key_heads: int, size: int, wi
     return Case("attention", f"{layout} heads={heads}/{key_heads} size={size} window={window}", build, HALF_BOUND)
 
 
-def attention(layout: Layout, heads: int, key_heads: int, size: int, *, gate: bool = False) -> Case:
+def attention(layout: Layout, heads: int, key_heads: int, size: int, *, gate: bool = False, q8: str = "") -> Case:
+    """`q8` has k if the keys are of 8 bits, and v if the values are."""
+
     def build(on: Inputs) -> None:
-        keys, values = (layout.cache(on, key_heads, size) for _ in range(2))
+        keys, values = (layout.cache(on, key_heads, size, q8=name in q8) for name in "kv")
         q = on.normal(layout.rows, heads, size, scale=2)
         ops.attention(q, keys, values, layout.batch(on), _heads(on, layout.rows, heads, size) if gate else None)
 
-    return Case("attention", f"{layout} heads={heads}/{key_heads} size={size}" + " gate" * gate, build, HALF_BOUND)
+    name = f"{layout} heads={heads}/{key_heads} size={size}" + " gate" * gate + f" q8_0={q8}" * bool(q8)
+    return Case("attention", name, build, HALF_BOUND)
 
 
 def causal_conv(layout: Layout, channels: int, width: int, *, bias: bool, silu: bool) -> Case:
@@ -335,6 +342,10 @@ def _tests() -> Iterator[Case]:
         yield from (attention(layout, 2, 1, 32), attention(layout, 9, 3, 64), attention(layout, 6, 1, 256, gate=True))
     yield from (attention(layout, 2, 2, 128) for layout in (one(1, 255), one(64, 192), one(1, 2100), one(70, 2000)))
     yield from (attention(one(n, 70), 20, 1, 80) for n in (1, 20))
+    yield from (store_cache(UNEVEN_PROMPTS, 2, 80, scale=scale, q8=True) for scale in (1e-6, 1, 30_000))
+    for layout in uneven:
+        yield from (attention(layout, 6, 1, 256, gate=True, q8="kv"), attention(layout, 2, 1, 80, q8="k"))
+    yield attention(one(1, 700), 2, 1, 32, q8="v")
     for layout in uneven:
         yield from (prepare_some(layout, sources) for sources in ("qkv", "q", "kv"))
         yield from (windowed_attention(layout, 9, 3, 64, window) for window in (1, 24, 65, 66))
@@ -368,7 +379,7 @@ def _benchmarks() -> Iterator[Case]:
         yield from (attention(layout, 32, 4, 512), selective_heads(layout, 64, 64, 128, 8))
         yield from (windowed_attention(layout, 32, 16, 256, 1024), windowed_attention(layout, 64, 8, 64, 128))
         yield from (route(n, 256, 8), mix_experts(n, 8, 2048, residual=True))
-    yield from (attention(one(n, 16384), 16, 4, 256, gate=True) for n in (1, 512))
+    yield from (attention(one(n, 16384), 16, 4, 256, gate=True, q8=q8) for n in (1, 512) for q8 in ("", "kv"))
     yield from (sample(n, 248_320) for n in (1, 32))
 
 

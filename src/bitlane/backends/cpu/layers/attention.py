@@ -5,7 +5,7 @@ from bitlane.backends.cpu.layers.views import MAX_HEAD_SIZE, cache, heads, tasks
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops import Attention, Family
-from bitlane.tensor import F16, Tensor, ceil_div
+from bitlane.tensor import F16, U8, Tensor, ceil_div
 
 # Queries of one key head that a task takes. They are whole panels of every instruction set.
 SMALL_BLOCK, BLOCK = 48, 96
@@ -23,7 +23,7 @@ def _gate(node: Attention, cpu: Cpu) -> Refusal | None:
         unless(node.q.shape[2] <= MAX_HEAD_SIZE, f"heads are wider than {MAX_HEAD_SIZE}")
         or unless(node.group <= LARGEST_GROUP, f"more than {LARGEST_GROUP} heads share a key head")
         or need_rows(node.out, node.q, node.gate, node.sinks)
-        or need_dense(node.keys, node.values, dtypes=(F16,))
+        or need_dense(node.keys, node.values, dtypes=(F16, U8))
     )
 
 

@@ -6,7 +6,7 @@ from bitlane.backends.cpu.layers.views import cache, heads, tasks_for
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows
 from bitlane.ops.prepare_attention import Preparation, in_general
 from bitlane.ops.rope import Temperature
-from bitlane.tensor import F16
+from bitlane.tensor import F16, U8
 
 
 def _gate(given: Preparation, cpu: Cpu) -> Refusal | None:
@@ -15,7 +15,7 @@ def _gate(given: Preparation, cpu: Cpu) -> Refusal | None:
     return (
         need_rows(node.out, node.frequencies, *sources, *norms)
         or need_dense(*biases)
-        or need_dense(node.keys, node.values, dtypes=(F16,))
+        or need_dense(node.keys, node.values, dtypes=(F16, U8))
     )
 
 

@@ -2,6 +2,7 @@
 
 from bitlane.backends.cpu.device import Cpu
 from bitlane.backends.steps import Argument
+from bitlane.ops.q8_cache import is_q8
 from bitlane.tensor import Tensor, ceil_div
 
 LINE_FLOATS = 16
@@ -20,7 +21,7 @@ def heads(tensor: Tensor | None) -> Argument:
 
 
 def cache(pages: Tensor | None) -> Argument:
-    return (pages, pages.shape[1]) if pages else (None, 0)
+    return (pages, pages.shape[1], is_q8(pages)) if pages else (None, 0, False)
 
 
 def tasks_for(cpu: Cpu, items: int, elements: int) -> int:

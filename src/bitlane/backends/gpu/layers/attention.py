@@ -9,12 +9,16 @@ from bitlane.backends.gpu.layers.operands import STRIP, TILE, VECTOR_BYTES, cach
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops.batch import PAGE, pages_in_reach
+from bitlane.ops.q8_cache import cell_bytes, is_q8
 from bitlane.tensor import F16, F32, U8, Shape, Tensor, ceil_div, round_up
 
 WIDEST_SIDE = 256  # a warp keeps 16 rows of results in registers
 LARGEST_HEAD = 2 * WIDEST_SIDE
 MOST_PROMPT_PARTS = 8
 MERGE_COLUMNS = 8
+# Keys in a slot, and slots. The first that fits is taken.
+DECODE_RINGS = (128, 3), (64, 2), (32, 2), (16, 2)
+Q8_DECODE_RINGS = (64, 3), (32, 2), (16, 2)  # two blocks share a multiprocessor, and one decodes as the other sums
 
 
 class Block(NamedTuple):
@@ -32,23 +36,27 @@ class Block(NamedTuple):
         return min(2 // self.sides, device.target.shared_per_block // self.shared)
 
 
-def _ring_bytes(slots: int, batch: int, size: int) -> int:
-    return slots * matrix_bytes(batch, size if size <= WIDEST_SIDE else round_up(size, 2 * STRIP))
+def _ring_bytes(node: ops.Attention, slots: int, batch: int) -> int:
+    size, packed = node.q.shape[2], (is_q8(node.keys), is_q8(node.values))
+    matrix = matrix_bytes(batch, size if size <= WIDEST_SIDE else round_up(size, 2 * STRIP))
+    return any(packed) * matrix + slots * (batch * cell_bytes(size) if all(packed) else matrix)
 
 
-def _prompt_blocks(size: int) -> Iterator[Block]:
+def _prompt_blocks(node: ops.Attention) -> Iterator[Block]:
+    size = node.q.shape[2]
     warps, unit, sides = 4, 2048, ceil_div(size, WIDEST_SIDE)
     for batch, slots in ((64, 3), (32, 3), (32, 2), (16, 2))[: 2 + sides]:
         exchanged_scores = sides * warps * TILE * batch * F32.itemsize if sides > 1 else 0
-        shared = _ring_bytes(slots, batch, size) + exchanged_scores
+        shared = _ring_bytes(node, slots, batch) + exchanged_scores
         yield Block("attention_prompt", sides * warps, warps * TILE, batch, slots, unit, shared, sides)
 
 
-def _decode_blocks(size: int) -> Iterator[Block]:
+def _decode_blocks(node: ops.Attention) -> Iterator[Block]:
+    size = node.q.shape[2]
     warps, unit = 8, 32 if size > 128 else 64
     beside_ring = matrix_bytes(TILE, size + warps * TILE) + TILE * warps * F32.itemsize
-    for batch, slots in ((128, 3), (64, 2), (32, 2), (16, 2)):
-        shared = _ring_bytes(slots, batch, size) + beside_ring
+    for batch, slots in Q8_DECODE_RINGS if is_q8(node.keys) and is_q8(node.values) else DECODE_RINGS:
+        shared = _ring_bytes(node, slots, batch) + beside_ring
         yield Block(
             "attention_decode", warps, TILE, batch, slots, min(batch, unit), shared, ceil_div(size, WIDEST_SIDE)
         )
@@ -60,7 +68,15 @@ def _parts(node: ops.Attention, most: int) -> Argument:
 
 
 def _attend(node: ops.Attention, block: Block, grid: Shape, parts: Argument, *more: Argument) -> Launch:
-    constants = (node.q.shape[2], node.group, block.batch, block.slots, block.unit)
+    constants = (
+        node.q.shape[2],
+        node.group,
+        block.batch,
+        block.slots,
+        block.unit,
+        is_q8(node.keys),
+        is_q8(node.values),
+    )
     kernel = instance(f"layers/{block.kernel}.cu", block.kernel, *constants)
     operands = (heads(node.q), cache(node.keys), cache(node.values), node.batch.argument, parts, node.scale)
     return launch(kernel, grid, block.warps * WARP, operands, *more, shared=block.shared)
@@ -78,14 +94,22 @@ def _gate_decode(node: ops.Attention, device: Gpu) -> Refusal | None:
     size = node.q.shape[2]
     return (
         unless(size % TILE == 0 and size <= LARGEST_HEAD, f"heads must be a multiple of {TILE} up to {LARGEST_HEAD}")
+        or unless(
+            is_q8(node.keys) == is_q8(node.values) or size <= WIDEST_SIDE or size % (2 * STRIP) == 0,
+            "a head of this size must have keys and values of one type",
+        )
         or need_rows(node.out, node.q, node.gate, alignment=VECTOR_BYTES)
         or need_rows(node.sinks)
-        or need_dense(node.keys, node.values, dtypes=[F16], alignment=VECTOR_BYTES)
+        or need_dense(node.keys, node.values, dtypes=[F16, U8])
+        or unless(
+            all(pages.reshape(-1).row_alignment >= VECTOR_BYTES for pages in (node.keys, node.values)),
+            f"the caches are not aligned to {VECTOR_BYTES} bytes",
+        )
     )
 
 
 def _plan_decode(node: ops.Attention, device: Gpu) -> list[Launch]:
-    block = next(block for block in _decode_blocks(node.q.shape[2]) if block.residents(device))
+    block = next(block for block in _decode_blocks(node) if block.residents(device))
     tiles = node.keys.shape[1] * ceil_div(node.group, block.rows)
     most = max(1, device.target.multiprocessors * block.residents(device) // tiles)  # enough to fill the GPU
     parts = _parts(node, most)
@@ -97,7 +121,7 @@ def _gate_prompt(node: ops.Attention, device: Gpu) -> Refusal | None:
 
 
 def _plan_prompt(node: ops.Attention, device: Gpu) -> list[Launch]:
-    block = max(_prompt_blocks(node.q.shape[2]), key=lambda block: block.residents(device))
+    block = max(_prompt_blocks(node), key=lambda block: block.residents(device))
     pages, key_heads, *_ = node.keys.shape
     most = min(MOST_PROMPT_PARTS, ceil_div(min(pages, pages_in_reach(node.window) + 1) * PAGE, block.unit))
     grid = key_heads, node.batch.most_pieces(block.rows, node.group), most

@@ -5,8 +5,9 @@ from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.layers.operands import cache, heads
 from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows
 from bitlane.ops.prepare_attention import Preparation, in_general
+from bitlane.ops.q8_cache import is_q8
 from bitlane.ops.rope import Temperature
-from bitlane.tensor import F16, ceil_div
+from bitlane.tensor import F16, U8, ceil_div
 
 WARPS = 4
 
@@ -17,7 +18,7 @@ def _gate(given: Preparation, device: Gpu) -> Refusal | None:
     return (
         need_rows(node.out, node.frequencies, *sources, *norms)
         or need_dense(*biases)
-        or need_dense(node.keys, node.values, dtypes=[F16])
+        or need_dense(node.keys, node.values, dtypes=[F16, U8])
     )
 
 
@@ -25,7 +26,7 @@ def _plan(given: Preparation, device: Gpu) -> list[Launch]:
     node = in_general(given)
     present = [x for x, _, _ in node.sources if x]
     pairs, has_biases = node.frequencies.size if node.frequencies else 0, any(bias for _, bias, _ in node.sources)
-    constants = present[0].shape[2], pairs, node.adjacent, has_biases, WARPS
+    constants = present[0].shape[2], pairs, node.adjacent, has_biases, WARPS, is_q8(node.keys), is_q8(node.values)
     kernel = instance("layers/prepare_attention.cu", "prepare_attention", *constants)
     grid = (node.batch.rows, ceil_div(sum(x.shape[1] for x in present), WARPS))
     results = heads(node.out), cache(node.keys), cache(node.values)

@@ -5,14 +5,14 @@
 #pragma once
 
 #include "common/window.h"
-#include "cpu/layers/views.h"
+#include "cpu/layers/cache.h"
 
 namespace bitlane {
 
 struct Attention {
   Heads<float> out;
   Heads<const float> q, gate;
-  Cache<const f16> keys, values;
+  AnyCache keys, values;
   const float* sinks;
   Batch batch;
   Window window;
@@ -36,9 +36,16 @@ struct Queries {
   // The keys up to a query's own. It sees the last of them that fit the window.
   BL_INLINE i64 seen_by(i64 query) const { return span.position + query / op.group + 1; }
 
-  // The cells from here to the end of the page are neighbours.
-  BL_INLINE const f16* cell(Cache<const f16> cache, i64 position) const {
-    return cache.cell(op.batch.pages(span.table), key_head, position, op.size);
+  // The cells from here to the end of the page are neighbours. Those of an 8-bit cache are good only for prefetching.
+  BL_INLINE const f16* cell(AnyCache from, i64 position) const {
+    const i32* pages = op.batch.pages(span.table);
+    if (!from.is_q8) return from.cache.cell(pages, key_head, position, op.size);
+    return reinterpret_cast<const f16*>(Q8Cells::at(from.cache, pages, key_head, position, op.size).codes);
+  }
+
+  template <class T>
+  BL_INLINE void read(Rows<T> to, AnyCache from, i64 position, i64 count) const {
+    from.read(to, op.batch.pages(span.table), key_head, position, count, op.size);
   }
 
   // From a query's sum of weighted values and the total of its weights, which are relative to the score `peak`.

@@ -25,7 +25,7 @@ struct Partials {
   i64 count(i64 keys) const { return keys ? ceil_div(keys, keys_in_part(keys)) : 0; }
 
   Rows<float> of(const Queries& queries, i64 query) const {
-    return of_queries[(queries.span.first * queries.op.keys.heads + queries.key_head) * queries.op.group + query];
+    return of_queries[(queries.span.first * queries.op.keys.cache.heads + queries.key_head) * queries.op.group + query];
   }
 };
 
@@ -132,15 +132,25 @@ void attend_parts(const Queries& queries, const Partials& partials, i64 first, i
   const i64 quad_count = ceil_div<i64>(queries.count(), QUAD);
   Quad* quads = scratch.take<Quad>(quad_count);
   for (i64 q = 0; q < quad_count; ++q) new (quads + q) Quad(queries, q * QUAD, scratch);
+  // An 8-bit tile is decoded once for all quads, into memory that stays in the processor's cache.
+  const i64 size = queries.op.size;
+  f16 *const decoded_keys = scratch.take<f16>(TILE_KEYS * size), *const decoded_values =
+                                                                     scratch.take<f16>(TILE_KEYS * size);
+  const auto tile = [&](AnyCache cache, f16* decoded, i64 key, i64 count) -> const f16* {
+    if (!cache.is_q8) return queries.cell(cache, key);
+    queries.read(Rows<f16>{decoded, size}, cache, key, count);
+    return decoded;
+  };
   for (i64 part = first; part < last; ++part) {
     for (i64 q = 0; q < quad_count; ++q) quads[q].start_part();
     for (i64 key = part * part_keys; key < lesser(keys, (part + 1) * part_keys); key += TILE_KEYS) {
       const i64 hidden = keys - queries.op.window.size - key;
       if (hidden >= TILE_KEYS) continue;
-      const f16 *tile_keys = queries.cell(queries.op.keys, key), *values = queries.cell(queries.op.values, key);
+      const i64 count = lesser<i64>(TILE_KEYS, keys - key);
+      const f16* tile_keys = tile(queries.op.keys, decoded_keys, key, count);
+      const f16* values = tile(queries.op.values, decoded_values, key, count);
       const f16* next_keys = key + TILE_KEYS < keys ? queries.cell(queries.op.keys, key + TILE_KEYS) : tile_keys;
-      for (i64 q = 0; q < quad_count; ++q)
-        quads[q].attend(tile_keys, values, hidden, lesser<i64>(TILE_KEYS, keys - key), next_keys);
+      for (i64 q = 0; q < quad_count; ++q) quads[q].attend(tile_keys, values, hidden, count, next_keys);
     }
     for (i64 query = 0; query < queries.count(); ++query)
       quads[query / QUAD].save(query % QUAD, partials.of(queries, query)[part]);
@@ -151,11 +161,11 @@ void attend_parts(const Queries& queries, const Partials& partials, i64 first, i
 void attention_split(Task task, Attention op, Partials partials) {
   const auto keys_of = [&](i32 row) { return op.window.local(op.batch.position(row)) + 1; };
   i64 total = 0, passed = 0;
-  for (i32 row = 0; row < op.batch.rows; ++row) total += keys_of(row) * op.keys.heads;
+  for (i32 row = 0; row < op.batch.rows; ++row) total += keys_of(row) * op.keys.cache.heads;
   for (i32 row = 0; row < op.batch.rows && passed < task.end(total); ++row) {
     const i64 keys = keys_of(row), part_keys = partials.keys_in_part(keys);
     const auto part_at = [&](i64 place) { return ceil_div(lesser(keys, greater<i64>(0, place - passed)), part_keys); };
-    for (i64 key_head = 0; key_head < op.keys.heads; ++key_head, passed += keys)
+    for (i64 key_head = 0; key_head < op.keys.cache.heads; ++key_head, passed += keys)
       if (const i64 first = part_at(task.begin(total)), last = part_at(task.end(total)); first < last)
         attend_parts(queries_of(op, row, key_head), partials, first, last, Scratch(task));
   }
@@ -164,7 +174,7 @@ void attention_split(Task task, Attention op, Partials partials) {
 // A task owns a run of queries.
 void attention_merge(Task task, Attention op, Partials partials) {
   float* sums = Scratch(task).take(op.size);
-  const i64 heads = op.keys.heads * op.group, total_queries = op.batch.rows * heads;
+  const i64 heads = op.keys.cache.heads * op.group, total_queries = op.batch.rows * heads;
   for (i64 index = task.begin(total_queries), end = task.end(total_queries); index < end; ++index) {
     const Queries queries = queries_of(op, index / heads, index % heads / op.group);
     const i64 query = index % op.group, count = partials.count(queries.seen_by(0));

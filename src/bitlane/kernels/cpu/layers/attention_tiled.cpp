@@ -90,9 +90,10 @@ class Panel {
 // `block` is a multiple of PANEL.
 void attention_tiled(Task task, Attention op, i64 block) {
   // The last queries see the most keys, so they go first.
-  const auto [span, _, first] = op.batch.piece((task.count - 1 - task.index) / op.keys.heads, block, op.group);
+  const auto [span, _, first] = op.batch.piece((task.count - 1 - task.index) / op.keys.cache.heads, block, op.group);
   if (!span.length) return;
-  const Queries queries{op, op.window.narrowed(span, span.position + first / op.group), task.index % op.keys.heads};
+  const Queries queries{op, op.window.narrowed(span, span.position + first / op.group),
+                        task.index % op.keys.cache.heads};
   const i64 count = lesser(block, queries.count() - first), panel_count = ceil_div<i64>(count, PANEL);
   const i64 pitch = whole_lines(op.size) | LINE_FLOATS;  // an odd number of lines, so that rows use every cache set
 
@@ -103,12 +104,10 @@ void attention_tiled(Task task, Attention op, i64 block) {
   for (i64 p = 0; p < panel_count; ++p) new (panels + p) Panel(queries, first + p * PANEL, scratch);
 
   for (const i64 seen = queries.seen_by(first + count - 1); tile.first_key < seen; tile.first_key += TILE_KEYS) {
-    const f16 *keys = queries.cell(op.keys, tile.first_key), *values = queries.cell(op.values, tile.first_key);
-    for (i64 key = 0; key < lesser(TILE_KEYS, seen - tile.first_key); ++key) {
-      convert_row(tile.keys[key], keys + key * op.size, op.size);
-      convert_row(tile.values[key], values + key * op.size, op.size);
-      if (tile.first_key + key >= queries.seen_by(first)) tile.move_nan_to_key(key, op.size);
-    }
+    const i64 keys = lesser(TILE_KEYS, seen - tile.first_key);
+    queries.read(tile.keys, op.keys, tile.first_key, keys), queries.read(tile.values, op.values, tile.first_key, keys);
+    for (i64 key = greater<i64>(0, queries.seen_by(first) - tile.first_key); key < keys; ++key)
+      tile.move_nan_to_key(key, op.size);
     for (i64 p = 0; p < panel_count; ++p) panels[p].attend(tile, scores);
   }
   for (i64 p = 0; p < panel_count; ++p) panels[p].finish(tile.keys[0]);

@@ -1,6 +1,7 @@
 // Normalizes and rotates queries into `out` and keys into the cache, and stores values. A task owns a run of rows.
 //
 // Each of the three sources may have no heads, so this is also the kernel of rope and of store_cache.
+#include "cpu/layers/cache.h"
 #include "cpu/layers/norm.h"
 #include "cpu/layers/rotary.h"
 
@@ -19,14 +20,7 @@ struct Temperature {
   i64 period;
 };
 
-void store_cell(f16* cell, const float* x, i64 size) {
-  for_each_vector(size, [&](i64 at, i64 count) BL_INLINE_LAMBDA {
-    const Floats values = load(x + at, count);
-    store(cell + at, abs(values) < LEAST_PAST_F16 ? values : splat(__builtin_nanf("")), count);
-  });
-}
-
-void prepare_attention(Task task, Heads<float> out, Cache<f16> keys, Cache<f16> values, Source q, Source k, Source v,
+void prepare_attention(Task task, Heads<float> out, AnyCache keys, AnyCache values, Source q, Source k, Source v,
                        Frequencies frequencies, Temperature temperature, Batch batch, i64 size, float eps) {
   Scratch scratch(task);
   Rotary rotary(frequencies, scratch);
@@ -54,10 +48,9 @@ void prepare_attention(Task task, Heads<float> out, Cache<f16> keys, Cache<f16> 
     }
     for (i64 head = 0; head < k.heads; ++head) {
       rotary.rotate(staged, normalized(k, row, head), size);
-      store_cell(keys.cell(pages, head, position, size), staged, size);
+      keys.write(pages, head, position, staged, size);
     }
-    for (i64 head = 0; head < v.heads; ++head)
-      store_cell(values.cell(pages, head, position, size), normalized(v, row, head), size);
+    for (i64 head = 0; head < v.heads; ++head) values.write(pages, head, position, normalized(v, row, head), size);
   }
 }
 

@@ -5,6 +5,7 @@
 // each part gives is left for attention_merge.cu.
 #pragma once
 
+#include "common/q8_cache.h"
 #include "gpu/layers/attention_part.h"
 #include "gpu/layers/tiles.h"
 
@@ -25,17 +26,53 @@ constexpr int SIDES = SIZE > 256 ? 2 : 1;
 template <int SIZE>
 constexpr int PADDED = SIZE > 256 ? (SIZE + 127) / 128 * 128 : SIZE;
 
+// A batch of an 8-bit cache arrives as it is stored, and is decoded into a matrix that all slots share.
+template <int SIZE, int BATCH, int SLOTS, bool Q8_KEYS, bool Q8_VALUES>
+struct alignas(16) Ring {
+  using Keys = Matrix<BATCH, PADDED<SIZE> >;
+  struct Codes {
+    u8 codes[BATCH][SIZE];
+    f16 scales[BATCH][q8_blocks(SIZE)];
+  };
+  static constexpr int DECODED = Q8_KEYS || Q8_VALUES, SLOT_BYTES = Q8_KEYS && Q8_VALUES ? sizeof(Codes) : sizeof(Keys);
+  static constexpr int MATRICES = DECODED ? 1 : SLOTS;  // that lie at the start, and hold nothing else
+
+  u8 bytes[DECODED * sizeof(Keys) + SLOTS * SLOT_BYTES];
+
+  static BL_INLINE bool is_q8(u32 turn) { return Q8_KEYS == Q8_VALUES ? Q8_KEYS : turn % 2 == Q8_VALUES; }
+  BL_INLINE Keys* matrices() { return reinterpret_cast<Keys*>(bytes); }
+
+  template <class T>
+  BL_INLINE T& slot(u32 turn) {
+    return *reinterpret_cast<T*>(bytes + DECODED * sizeof(Keys) + turn % SLOTS * SLOT_BYTES);
+  }
+};
+
+// A code under the byte 0x64 is the float16 1024 + code, from which its level is one exact subtraction away.
+BL_INLINE Pack<u32, 4> decode_q8(Pack<u32, 2> codes, f16 scale) {
+  const u32 scales = 0x10001u * bit_cast<u16>(scale), ones = pack_pair<f16>(1, 1);
+  const u32 offsets = pack_pair<f16>(-1024 - Q8_ZERO, -1024 - Q8_ZERO);
+  Pack<u32, 4> pairs;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const u32 raised = permute_bytes(codes[i / 2], 0x64, i % 2 ? 0x4342 : 0x4140);
+    pairs[i] = fma_pairs(fma_pairs(raised, ones, offsets), scales, 0);
+  }
+  return pairs;
+}
+
 // Keys are read in whole runs of RUN. A batch of them never reaches into the next part.
-template <int SIZE, int GROUP, int ROWS, int THREADS, int BATCH, int SLOTS, int RUN, int UNIT>
+template <int SIZE, int GROUP, int ROWS, int THREADS, int BATCH, int SLOTS, int RUN, int UNIT, class Ring>
 struct AttentionBlock {
   static_assert(PAGE % RUN == 0, "a run is one piece of memory");
   static_assert(BATCH % RUN == 0 && UNIT % RUN == 0);
-  using Keys = Matrix<BATCH, PADDED<SIZE> >;
+  using Keys = typename Ring::Keys;
+  using Codes = typename Ring::Codes;
   // In a sweep over a matrix, a thread owns the same eight columns of every STEP-th row.
   static constexpr int ACROSS = SIZE / 8, STEP = THREADS / ACROSS;
 
   const AttentionOperands<SIZE, UNIT>& io;
-  Keys* const ring;
+  Ring& ring;
   const Span span;  // as the window has narrowed it
   const int key_head, first_row, first_part, last_part;
   const int top = threadIdx.x % THREADS / ACROSS, column = threadIdx.x % ACROSS * 8;
@@ -86,8 +123,10 @@ struct AttentionBlock {
 
   // Cells past the end become zeros: they may hold NaN, which a weight of zero would not hide.
   BL_INLINE void fetch(u32 turn) const {
-    if (has(turn)) {
-      Keys& slot = ring[turn % SLOTS];
+    if (has(turn) && Ring::is_q8(turn)) {
+      fetch_codes(turn);
+    } else if (has(turn)) {
+      Keys& slot = ring.template slot<Keys>(turn);
 #pragma unroll 1
       for (int first = 0; first < keys_in(turn); first += RUN) {
         const int key = first_key(turn) + first;
@@ -100,12 +139,48 @@ struct AttentionBlock {
     commit_copies();
   }
 
+  template <int BYTES>
+  static BL_INLINE void copy_run(void* to, const void* from) {
+#pragma unroll
+    for (int n = 0; n < ceil_div(BYTES, 16 * THREADS); ++n) {
+      const int at = 16 * (n * THREADS + threadIdx.x);
+      copy_async_if(at < BYTES, static_cast<u8*>(to) + at, static_cast<const u8*>(from) + at);
+    }
+  }
+
+  BL_INLINE void fetch_codes(u32 turn) const {
+    Codes& slot = ring.template slot<Codes>(turn);
+#pragma unroll 1
+    for (int first = 0; first < keys_in(turn); first += RUN) {
+      const auto cache = turn % 2 ? io.values : io.keys;
+      const Q8Cells from = Q8Cells::at(cache, io.batch.pages(span.table), key_head, first_key(turn) + first, SIZE);
+      copy_run<RUN * sizeof *slot.codes>(slot.codes[first], from.codes);
+      copy_run<RUN * sizeof *slot.scales>(slot.scales[first], from.scales);
+    }
+  }
+
+  // Here a scale of zero clears the cells past the end.
+  BL_INLINE void decode(u32 turn) const {
+    const Codes& slot = ring.template slot<Codes>(turn);
+    const int count = keys_in(turn), known = end - first_key(turn);
+#pragma unroll 1
+    for (int first = 0; first < count; first += RUN) {
+      sweep<RUN>(RUN, [&](int n, int row) {
+        const f16 scale = slot.scales[first + row][column / Q8_BLOCK];
+        const auto codes = load<2>(reinterpret_cast<const u32*>(slot.codes[first + row] + column));
+        f16* const to = ring.matrices()->below(top, column, first + n * STEP);
+        store(reinterpret_cast<u32*>(to), decode_q8(codes, first + row < known ? scale : f16{}));
+      });
+    }
+  }
+
   // Each call must be followed by a refill.
   BL_INLINE const Keys& take(u32 turn) const {
     wait_for_copies<SLOTS - 2>();
+    if (Ring::is_q8(turn)) __syncthreads(), decode(turn);
     if constexpr (ROWS > TILE) publish_to_warpgroups();
     __syncthreads();
-    return ring[turn % SLOTS];
+    return Ring::is_q8(turn) ? *ring.matrices() : ring.template slot<Keys>(turn);
   }
 
   // Fetches into the slot that the turn before has left.

@@ -43,9 +43,9 @@ BL_INLINE void agree_on_highest(float (&highest)[2], const Sums& scores, Pack<fl
   }
 }
 
-template <int SIZE, int BATCH, int SLOTS>
+template <int SIZE, class Ring>
 struct Shared {
-  Matrix<BATCH, PADDED<SIZE>> ring[SLOTS];
+  Ring ring;
   Matrix<TILE, SIZE> queries;
   Matrix<TILE, WARPS * TILE> weights;
   Pack<float, WARPS> highest_of_warps[TILE];
@@ -56,7 +56,7 @@ BL_INLINE void attend(const Block& block, Shared& shared) {
   constexpr int OWN_TILES = ceil_div(SIZE, WARPS * TILE), LINE = 128 / sizeof(f16);
   const int own = threadIdx.x / WARP * TILE;  // this warp's first key, and its first column
 
-  if (const int line = threadIdx.x * LINE; line < RUN * SIZE) {
+  if (const int line = threadIdx.x * LINE; line < RUN * SIZE && !decltype(shared.ring)::DECODED) {
     prefetch_to_l2(block.cell(block.io.keys, block.first_key(0)) + line);
     prefetch_to_l2(block.cell(block.io.values, block.first_key(0)) + line);
   }
@@ -117,13 +117,14 @@ BL_INLINE void attend(const Block& block, Shared& shared) {
   __syncthreads();  // the next row takes over the shared memory
 }
 
-template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN>
+template <int SIZE, int GROUP, int BATCH, int SLOTS, int RUN, bool Q8_KEYS, bool Q8_VALUES>
 __global__ void __launch_bounds__(THREADS, 2 / SIDES<SIZE>)
     attention_decode(const __grid_constant__ AttentionOperands<SIZE, RUN> io) {
   static_assert(BATCH <= WARPS * TILE, "a warp scores one tile of keys");
-  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN>;
+  using Slots = Ring<SIZE, BATCH, SLOTS, Q8_KEYS, Q8_VALUES>;
+  using Block = AttentionBlock<SIZE, GROUP, TILE, THREADS, BATCH, SLOTS, RUN, RUN, Slots>;
   constexpr int TILES = ceil_div(GROUP, TILE);
-  auto& shared = *dynamic_shared<Shared<SIZE, BATCH, SLOTS>>();
+  auto& shared = *dynamic_shared<Shared<SIZE, Slots>>();
   const int key_head = blockIdx.x / TILES, first_query = blockIdx.x % TILES * TILE;
   release_next_kernel();
 

@@ -105,15 +105,16 @@ BL_INLINE void write_results(const Block& block, Heads<float> out, Heads<const f
   }
 }
 
-template <int SIZE, int GROUP, int BATCH, int SLOTS, int UNIT>
+template <int SIZE, int GROUP, int BATCH, int SLOTS, int UNIT, bool Q8_KEYS, bool Q8_VALUES>
 __global__ void __launch_bounds__(SIDES<SIZE>* SIDE_THREADS, RESIDENT_BLOCKS<SIZE>)
     attention_prompt(const __grid_constant__ AttentionOperands<SIZE, UNIT> io, Heads<float> out,
                      Heads<const float> gate, const float* sinks) {
   static_assert(PAGE % ROWS == 0, "a block's rows lie in one page");
   constexpr int WIDTH = PADDED<SIZE> / SIDES<SIZE>;
-  using Block = AttentionBlock<SIZE, GROUP, ROWS, SIDES<SIZE> * SIDE_THREADS, BATCH, SLOTS, BATCH, UNIT>;
+  using Slots = Ring<SIZE, BATCH, SLOTS, Q8_KEYS, Q8_VALUES>;
+  using Block = AttentionBlock<SIZE, GROUP, ROWS, SIDES<SIZE> * SIDE_THREADS, BATCH, SLOTS, BATCH, UNIT, Slots>;
   struct alignas(MATRIX_ALIGNMENT) Shared {
-    typename Block::Keys ring[SLOTS];
+    Slots ring;
     Pack<float, 4> exchange[BATCH / 8][2 * SIDE_THREADS];  // has memory only if there are two sides
   };
   Shared& shared = *dynamic_shared<Shared>();
@@ -127,7 +128,7 @@ __global__ void __launch_bounds__(SIDES<SIZE>* SIDE_THREADS, RESIDENT_BLOCKS<SIZ
   const Block block{io, shared.ring, span, key_head, piece.start, part, part + 1};
   if (!block.has(0)) return;
   block.fill_ring();
-  if constexpr (PADDED<SIZE> > SIZE) clear_padding<SIZE, SLOTS>(shared.ring);
+  if constexpr (PADDED<SIZE> > SIZE) clear_padding<SIZE, Slots::MATRICES>(shared.ring.matrices());
   const auto take = [&](int turn) -> auto& {
     return reinterpret_cast<const Matrix<BATCH, WIDTH>*>(&block.take(turn))[side];
   };

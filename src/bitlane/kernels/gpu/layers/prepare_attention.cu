@@ -2,6 +2,7 @@
 //
 // A warp owns one head of one row, numbered through the queries, the keys and the values. Lane n owns dimensions
 // n, n + 32 and so on, and reads their partners in the rotation for itself, from L1.
+#include "common/q8_cache.h"
 #include "gpu/layers/operands.h"
 
 namespace bitlane {
@@ -21,7 +22,7 @@ struct Temperature {
   BL_INLINE float at(int position) const { return 1 + growth / LOG2_E * fast_log2(1 + position / period); }
 };
 
-template <int SIZE, int PAIRS, bool ADJACENT, bool BIASES, int WARPS>
+template <int SIZE, int PAIRS, bool ADJACENT, bool BIASES, int WARPS, bool Q8_KEYS, bool Q8_VALUES>
 __global__ void __launch_bounds__(WARPS* WARP, 1)
     prepare_attention(Heads<float> out, Cache<f16> keys, Cache<f16> values, Source q, Source k, Source v,
                       const float* frequencies, float magnitude, Temperature temperature, Batch batch, float eps) {
@@ -77,6 +78,14 @@ __global__ void __launch_bounds__(WARPS* WARP, 1)
 #pragma unroll
   for (int i = 0; i < OWNED; ++i) {
     const float value = own[i] * scale;
+    if (!is_query && (is_value ? Q8_VALUES : Q8_KEYS)) {
+      static_assert(Q8_BLOCK == WARP, "the lanes hold one block at a time");
+      const Q8Cells to = Q8Cells::at(is_value ? values : keys, pages, head, position, SIZE);
+      const f16 step = q8_scale(warp_max_unsigned(magnitude_bits(value)));  // lanes past the head repeat its last
+      if (lane == 0) to.scales[i] = step;
+      if (i * WARP + lane < SIZE) to.codes[i * WARP + lane] = q8_code(value, to_float(step));
+      continue;
+    }
     if (i * WARP + lane >= SIZE) break;
     if (is_query)
       out[row][head][i * WARP + lane] = value;
