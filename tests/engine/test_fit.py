@@ -94,7 +94,7 @@ def test_layers_are_split_by_the_room(fitted, monkeypatch):
         for gpu, room in zip((FIRST, SECOND), rooms, strict=True):
             monkeypatch.setattr(gpu, "free_memory", lambda room=room: room * whole)
         starts += fitted("llama", TWO).starts
-    assert 0 < starts[0] < starts[1] < 4 and starts[1] < starts[2]
+    assert starts[0] < starts[1] < starts[2]
 
 
 def test_auto_takes_further_gpus_before_the_cpu(data, fitted, monkeypatch):

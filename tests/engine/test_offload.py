@@ -65,8 +65,8 @@ def test_a_reply_is_the_same_on_two_gpus(endless, prompt):
     assert next(replies) == next(replies)
 
 
-def test_a_streamed_prompt_keeps_its_bits_when_it_is_resumed(endless, prompt, gpu):
-    model, tokens = endless("qwen35moe", gpu, **SMALL, gpu_layers=3, n_cpu_moe=4), prompt(84)
-    first, again = (model.generate_many([tokens], max_tokens=2, seed=1, logprobs=1)[0] for _ in range(2))
-    assert (first.usage.cached_tokens, again.usage.cached_tokens) == (0, 64)
-    assert first.logprobs == again.logprobs
+def test_a_step_of_any_size_streams(load, gpu):
+    """Or the tail of a resumed prompt would get the CPU's bits."""
+    programs = load("qwen35moe", gpu, **SMALL, gpu_layers=3, n_cpu_moe=4)._runner.programs
+    for kind in (kind for kind in programs.kinds() if kind.family is Family.PREFILL):
+        assert [p.node.NAME for p in programs.plan(kind).placed if p.device is not gpu] == ["get_rows"]

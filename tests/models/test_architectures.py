@@ -91,18 +91,12 @@ def test_no_fusion_is_lost_and_nothing_leaves_the_gpu(data, name, gpu):
 
 
 @pytest.mark.parametrize("name", [*NODES, "llama", "qwen3", "qwen35", "qwen35moe", "lfm2", "mamba"])
-@pytest.mark.parametrize(
-    "where",
-    [
-        {"device": "gpu-sim", "gpu_layers": 2, "n_cpu_moe": 3},
-        {"device": "gpu-sim:0,gpu-sim:1", "tensor_split": [1, 1]},
-        pytest.param({"device": "cuda", "gpu_layers": 2, "n_cpu_moe": 3}, marks=pytest.mark.gpu),
-    ],
-    ids=["streamed", "two", "cuda"],
-)
+@pytest.mark.parametrize("where", ["gpu-sim:0,gpu-sim:1", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_kernels_give_them_on_several_devices(data, expected, name, where):
-    runner = runner_of(data / f"{name}.gguf", micro_batch=150, parallel=3, **where)
-    assert_right_together(runner, expected, PLACES if where["device"] == "cuda" else [(3, 4)])
+    """Each GPU has a layer or two, and streams the CPU's weights for a prompt."""
+    split = {"gpu_layers": 2, "n_cpu_moe": 99, "tensor_split": [1] * len(where.split(","))}
+    runner = runner_of(data / f"{name}.gguf", where, micro_batch=150, parallel=3, **split)
+    assert_right_together(runner, expected, PLACES if where == "cuda" else [(3, 4)])
 
 
 @pytest.mark.parametrize("name", ["qwen35moe"])

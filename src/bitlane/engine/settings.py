@@ -89,9 +89,9 @@ class Settings:
     @property
     def q8_caches(self) -> list[str]:
         types = self.cache_type if isinstance(self.cache_type, list | tuple) else [self.cache_type] * 2
-        if len(types) != 2 or not all(isinstance(type, str) and type.lower() in CACHE_TYPES for type in types):
+        if len(types) != 2 or not all(str(type).lower() in CACHE_TYPES for type in types):
             raise BitlaneError(f"cache_type is {self.cache_type!r:.40}; give {' or '.join(CACHE_TYPES)}")
-        return [name for name, type in zip(("keys", "values"), types, strict=True) if type.lower() == "q8_0"]
+        return [name for name, type in zip(("keys", "values"), types, strict=True) if str(type).lower() == "q8_0"]
 
     @property
     def is_strict(self) -> bool:

@@ -136,8 +136,8 @@ class Program:
     def run_timed(self) -> list[tuple[Placed | Transfer, float]]:
         """Run, and return each item's seconds. Kernels that overlap in a plain run cannot here."""
         seconds = []
-        for device in self._arenas:
-            device.synchronize()
+        for owner in self._arenas:
+            owner.synchronize()
         for conveyor in self._conveyors.values():
             conveyor.run((), None)
         for device, items in self._runs():

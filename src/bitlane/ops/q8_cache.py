@@ -35,7 +35,8 @@ def encoded(x: Array) -> tuple[Array, Array]:
 
 
 def decoded(codes: Array, scales: Array) -> Array:
-    return (codes.astype(F32) - ZERO) * _for_each_value(scales, codes.shape[-1])
+    values: Array = (codes.astype(F32) - ZERO) * _for_each_value(scales, codes.shape[-1])
+    return values
 
 
 def _for_each_value(scales: Array, size: int) -> Array:

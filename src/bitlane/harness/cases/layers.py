@@ -8,8 +8,8 @@ import numpy as np
 from bitlane import ops
 from bitlane.harness.case import Case, Inputs
 from bitlane.harness.cases.batches import UNEVEN_PROMPTS, UNEVEN_REPLIES, Layout, one, replies
-from bitlane.ops.rope import Temperature
 from bitlane.ops import Family
+from bitlane.ops.rope import Temperature
 from bitlane.ops.sample import ADJUSTMENT, Draw, encode_draws
 from bitlane.tensor import I32, Array, Role, Tensor, ceil_div
 
