@@ -13,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import traceback
 from collections import deque
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_uint, c_void_p
@@ -39,9 +40,13 @@ class Rocm:
     """A method for each C function. Arguments come as 64-bit words, so those of 32 bits are annotated."""
 
     def __init__(self, archs, wave):
-        self.archs, self.wave, self.current = archs, wave, 0
+        self.archs, self.wave, self.chosen, self.lock = archs, wave, {}, threading.RLock()
         self.objects, self.captures, self.clock = {}, {}, 0
         self.streams, self.pinned = [], {}
+
+    @property
+    def current(self):
+        return self.chosen.get(threading.current_thread(), 0)
 
     def create(self, out, thing):
         self.objects[id(thing)] = thing
@@ -77,7 +82,7 @@ class Rocm:
         put(out, self.current, c_int)
 
     def hipSetDevice(self, index: c_int):
-        self.current = index
+        self.chosen[threading.current_thread()] = index
 
     def hipGetDevicePropertiesR0600(self, out, index: c_int):
         gpu = hip.hipDeviceProp_t.fromObj(out)
@@ -246,7 +251,8 @@ class Rocm:
                 else:
                     kind = c_size_t if parameter.annotation is parameter.empty else parameter.annotation
                     arguments.append(kind(words[index]).value)
-            return method(*arguments) or 0
+            with self.lock:
+                return method(*arguments) or 0
         except Exception:
             traceback.print_exc()
             return UNKNOWN_ERROR
