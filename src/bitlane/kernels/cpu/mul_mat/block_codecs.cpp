@@ -60,7 +60,7 @@ void run_columns(Floats* __restrict columns, const void* panel, i64 index) {
   BL_UNROLLED_FOR (int slot = 0; slot < RUN; ++slot) {
     const int group = slot / QUAD / S::GROUP_QUADS;
     Floats scale = run.scale[group];
-    if constexpr (S::SPLIT) scale *= to_floats(Ints(*run.factors << (slot % QUAD < 2 ? 16 : 0)) >> 16);
+    if constexpr (S::FACTORED) scale *= to_floats(Ints(*run.factors << (slot % QUAD < 2 ? 16 : 0)) >> 16);
     Floats weight = scale * to_floats(Ints(run.get(slot / QUAD) >> slot % QUAD * 8 & 0xFF) - ZERO);
     if constexpr (S::MINS) weight += run.bias[group];
     columns[weight_in_slot<ORDER>(slot)] = weight;

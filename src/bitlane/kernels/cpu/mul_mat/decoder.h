@@ -17,7 +17,7 @@ struct Levels {
 };
 
 template <class F>
-using SchemeOf = SchemeFor<Layout<F>::SPLIT ? RUN : F::GROUP, Levels<F>::ZERO, Levels<F>::TOP, Layout<F>::SPLIT>;
+using SchemeOf = SchemeFor<Layout<F>::SPLIT ? RUN : F::GROUP, Levels<F>::ZERO, Levels<F>::TOP, Layout<F>::FACTORED>;
 
 // What turns the codes of a block into levels, a class for each family. `open` does what is done once a block.
 template <class F, Family = F::FAMILY>
@@ -179,18 +179,18 @@ class Decoder {
   using S = SchemeOf<F>;
   // Scales are worked out ahead and kept in memory, unless a block is one run. Storing whole cache lines would cost
   // more than it saves.
-  static constexpr int KEPT_GROUPS = L::RUNS > 1 && VECTOR_BYTES < LINE_BYTES && !L::SPLIT ? L::GROUPS : 0;
+  static constexpr int KEPT_GROUPS = L::RUNS > 1 && VECTOR_BYTES < LINE_BYTES && !L::FACTORED ? L::GROUPS : 0;
 
  public:
   BL_INLINE void open(PackedBlock<F> block) {
     quads_.open(block);
     const Factors factors = factors_of(block);
-    if constexpr (L::SPLIT) {
+    if constexpr (L::FACTORED) {
       scales_[0] = factors.d;
       BL_UNROLLED_FOR (int run = 0; run < L::RUNS; ++run) pairs_[run] = sub_scale_pair(block, run);
     }
     BL_UNROLLED_FOR (int group = 0; group < KEPT_GROUPS; ++group) {
-      scales_[group] = scale_of(block, factors.d, group);
+      scales_[group] = factors.d * sub_scale(block, group);
       if constexpr (S::MINS) biases_[group] = factors.offset * sub_min(block, group);
     }
   }
@@ -201,7 +201,7 @@ class Decoder {
     const Factors factors = factors_of(block);
     typename S::Run run;
     BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; ++quad) run.set(quad, quads[quad]);
-    if constexpr (L::SPLIT) {
+    if constexpr (L::FACTORED) {
       *run.scale = scales_[0], *run.factors = pairs_[index];
       return run;
     }
@@ -241,20 +241,21 @@ class Decoder {
     return to_floats(F::template scale_value<Ints>(block.field(place, F::SCALE_BITS)));
   }
 
-  // Those of a run's two groups, in 16 bits each.
+  // Those of a run's two halves, in 16 bits each.
   static BL_INLINE Words sub_scale_pair(PackedBlock<F> block, int run) {
-    const int first = L::scale_place(2 * run), second = L::scale_place(2 * run + 1);
+    const int first = L::scale_place(L::SPLIT ? 2 * run : run), second = L::scale_place(L::SPLIT ? 2 * run + 1 : run);
+#if defined(BL_AVX2)
+    if constexpr (!L::SPLIT && F::SCALE_BITS == 4 && !L::SCALES_AMONG_SIGNS) {
+      // Four runs' scales are worked out at once, a byte each, and a shuffle gives one to both halves.
+      const Bytes scales = F::template scale_value<Bytes>(Bytes(block.word(first / 32) >> first % 8 & LOW_NIBBLES));
+      const Words own_byte = Words{0, 4, 8, 12, 0, 4, 8, 12} + first % 32 / 8;
+      return Words(_mm256_shuffle_epi8(__m256i(scales), __m256i(own_byte * 0x00010001 | 0x80008000)));
+    }
+#endif
     const Words raw = L::SCALES_IN_HALVES
                           ? block.word(first / 32) >> first % 32 & 0x00010001 * ((1 << F::SCALE_BITS) - 1)
                           : Words(block.field(first, F::SCALE_BITS) | block.field(second, F::SCALE_BITS) << 16);
     return Words(F::template scale_value<Vector<i16> >(Vector<i16>(raw)));
-  }
-
-  static BL_INLINE Floats scale_of(PackedBlock<F> block, Floats d, u32 group) {
-    // d * (2 * raw + 1) is exact in either form. They differ only for an infinite d, which `dequantize` must keep.
-    if constexpr (requires { F::IS_WIDENED; })
-      return multiply_add(to_floats(block.field(L::scale_place(group), F::SCALE_BITS)), d + d, d);
-    return d * sub_scale(block, group);
   }
 
   static BL_INLINE Floats sub_min(PackedBlock<F> block, u32 group) {
@@ -263,7 +264,7 @@ class Decoder {
 
   Quads<F> quads_;
   Floats scales_[L::GROUPS], biases_[L::GROUPS];
-  Words pairs_[L::SPLIT ? L::RUNS : 0];
+  Words pairs_[L::FACTORED ? L::RUNS : 0];
 };
 
 // As many tiles as hold 32 rows. More only crowd L1.

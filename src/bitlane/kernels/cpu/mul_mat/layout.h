@@ -27,7 +27,10 @@ template <class F>
 struct Layout {
   static constexpr bool GRID = F::FAMILY == Family::grid, OCTETS = GRID || F::FAMILY == Family::shifted;
   static constexpr bool PAIRED = GRID && F::SPAN == 8 && VECTOR_BYTES == 64;
-  static constexpr bool SPLIT = VECTOR_BYTES == 32 && F::GROUP == RUN / 2 && F::D_BITS == 16 && F::OFFSET_BITS == 0;
+  // Whether its scales are those integers. They are not where mins need floats anyway, or where products are wide.
+  static constexpr bool FACTORED =
+      VECTOR_BYTES == 32 && F::SCALE_BITS > 0 && F::D_BITS == 16 && F::OFFSET_BITS == 0 && F::PEAK < 64;
+  static constexpr bool SPLIT = FACTORED && F::GROUP == RUN / 2;
   static constexpr int RUNS = F::WEIGHTS / RUN, GROUPS = F::WEIGHTS / F::GROUP, SIGNS = F::WEIGHTS / F::SIGN_SPAN;
   static constexpr int CODES = [] {
     if constexpr (F::FAMILY == Family::trits) return F::CODES;

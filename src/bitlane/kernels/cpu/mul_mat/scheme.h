@@ -14,10 +14,10 @@ namespace bitlane {
 constexpr int SHARED_RUNS = 4;
 
 // GROUP weights share a scale; a Dot takes DEPTH quads; WIDE is the Dot's; it takes its weights less LOWERING.
-// With SPLIT, each half of a quad has an integer factor as well, as layout.h says.
-template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_, int LOWERING_, bool SPLIT_>
+// With FACTORED, each half of a quad has an integer factor as well, as layout.h says.
+template <int GROUP, int DEPTH_, bool MINS_, bool WIDE_, int LOWERING_, bool FACTORED_>
 struct Scheme {
-  static constexpr bool MINS = MINS_, WIDE = WIDE_, SPLIT = SPLIT_;
+  static constexpr bool MINS = MINS_, WIDE = WIDE_, FACTORED = FACTORED_;
   static constexpr int DEPTH = DEPTH_, LOWERING = LOWERING_, GROUPS = RUN / GROUP, GROUP_QUADS = GROUP / QUAD;
   static constexpr int SUMS = MINS ? GROUPS : RUN_QUADS / DEPTH, PARTS = WIDE ? 2 : 1;
 
@@ -31,7 +31,7 @@ struct Scheme {
     Words quads[RUN_QUADS][PARTS];
     Floats scale[GROUPS];
     Floats bias[MINS ? GROUPS : 0];
-    Words factors[SPLIT ? 1 : 0];
+    Words factors[FACTORED ? 1 : 0];
 
     BL_INLINE void set(int quad, Words weights) {
       quads[quad][0] = WIDE ? weights & EVEN_BYTES : weights ^ LOWERING * EACH_BYTE;
@@ -65,6 +65,12 @@ struct Scheme {
     }
   }
 
+  // The same in integers, for runs that are FACTORED: without the scales of either side.
+  template <int TOKENS, int TILES>
+  static BL_INLINE void add_run(Ints (&totals)[TOKENS][TILES], const Run* runs, const Record* x) {
+    BL_UNROLLED_FOR (int quad = 0; quad < RUN_QUADS; quad += DEPTH) add_dots(totals, runs, x, quad);
+  }
+
  private:
   template <int TOKENS, int TILES>
   static BL_INLINE void add_dots(Ints (&totals)[TOKENS][TILES], const Run* runs, const Record* x, int first) {
@@ -77,8 +83,8 @@ struct Scheme {
           if (step == 0) dot.sum = broadcast(MINS ? 0 : x[token].sums[first / DEPTH]);
           dot.add(runs[tile].quads[quad][part], x[token].quads[part], quad);
           if (step < DEPTH * PARTS - 1) continue;
-          if constexpr (SPLIT) totals[token][tile] += dot.total(*runs[tile].factors);
-          if constexpr (!SPLIT) totals[token][tile] += dot.total();
+          if constexpr (FACTORED) totals[token][tile] += dot.total(*runs[tile].factors);
+          if constexpr (!FACTORED) totals[token][tile] += dot.total();
         }
       }
     }
@@ -86,9 +92,9 @@ struct Scheme {
 };
 
 // The scheme for groups of GROUP levels from -ZERO to TOP.
-template <int GROUP, int ZERO, int TOP, bool SPLIT, bool WIDE = is_wide(ZERO + TOP)>
+template <int GROUP, int ZERO, int TOP, bool FACTORED, bool WIDE = is_wide(ZERO + TOP)>
 using SchemeFor = Scheme<GROUP, lesser(GROUP / QUAD, Dot<WIDE>::depth(greater(ZERO, TOP))), ZERO == 0, WIDE,
-                         lowering(ZERO + TOP), SPLIT>;
+                         lowering(ZERO + TOP), FACTORED>;
 
 // The order in which a run's weights come out of their decoder, and so that of its activations.
 enum class Order {

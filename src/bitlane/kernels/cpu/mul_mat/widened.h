@@ -15,7 +15,7 @@ constexpr bool HAS_ODD_LEVELS = is_same<F, IQ3_S>;
 
 template <class F>
 struct Widened : F {
-  static constexpr bool IS_WIDENED = true, SIGNED_CODE = false;
+  static constexpr bool SIGNED_CODE = false;
   static constexpr Family FAMILY = HAS_ODD_LEVELS<F> ? Family::linear : Family::table;
   static constexpr int PEAK = HAS_ODD_LEVELS<F> ? 0 : F::PEAK, STEP = 2, ZERO = F::PEAK;
   static constexpr int SPAN = 1, SIGN_BITS = 0, CODE_BITS = SIGN_BIT<F> + 1;
