@@ -27,7 +27,18 @@ def why_no_gpu():
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-instance", action="store_true", help="compile every GPU kernel instance, not a sample")
+    parser.addoption("--every-instance", action="store_true", help="compile and simulate all, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    """gpu-sim compiles each model's kernels slowly, so a test marked `simulates` takes only those models there."""
+
+    def is_wanted(item):
+        marker, given = item.get_closest_marker("simulates"), getattr(getattr(item, "callspec", None), "params", {})
+        return not marker or given.get("device") != "gpu-sim" or given["name"] in marker.args
+
+    if not config.getoption("every_instance"):
+        items[:] = filter(is_wanted, items)
 
 
 def pytest_runtest_setup(item):

@@ -48,6 +48,7 @@ def run_crowd(runner, tokens, others):
     ]
 
 
+@pytest.mark.simulates("qwen35", "lfm2", "mamba")
 @pytest.mark.parametrize("name", MODELS)
 def test_sequences_join_leave_share_prefixes_and_are_set_aside(load, expected, device, name):
     tokens, logits = expected(name)
@@ -78,6 +79,7 @@ def poison(model, token):
     runner.programs._built.clear()
 
 
+@pytest.mark.simulates("qwen35moe")
 @pytest.mark.parametrize("name", ["llama", "qwen35moe", "lfm2", "mamba"])
 def test_a_nan_in_one_sequence_reaches_no_other(load, expected, device, name):
     tokens, logits = expected(name)

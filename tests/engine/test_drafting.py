@@ -39,6 +39,7 @@ def check_against(expected, model, case, drafts):
     assert {name: getattr(reply.usage, name) for name in expected["counts"]} == expected["counts"]
 
 
+@pytest.mark.simulates("lfm2-dspark")
 @pytest.mark.parametrize("name", REFERENCE)
 def test_drafts_and_counts_are_those_of_the_reference(endless, drafts, device, name):
     target, length, cases = REFERENCE[name].values()

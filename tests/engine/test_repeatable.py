@@ -27,6 +27,7 @@ def answer(model, tokens, others=(), length=6, *, pushed_out=False):
     return request.logprobs, request.resumed
 
 
+@pytest.mark.simulates("qwen35moe", "mamba")
 @pytest.mark.parametrize("name", MODELS)
 def test_an_answer_is_the_same_alone_in_a_crowd_and_after_any_history(load, prompt, device, name):
     is_slow, tokens = isinstance(device, GpuSim), prompt(140)
