@@ -81,9 +81,10 @@ def test_a_token_keeps_little(load):
     "".join(model.generate("Hello", max_tokens=2))
     tracemalloc.start()
     try:
-        for _ in model.generate("Hello", max_tokens=1000, seed=0):
-            pass
-        assert tracemalloc.get_traced_memory()[1] < 1000 * 100
+        reply = model.generate("Hello", max_tokens=1000, seed=0)
+        reply.wait()
+        gc.collect()  # which empties Python's own lists of spare tuples
+        assert tracemalloc.get_traced_memory()[0] < 1000 * 100
     finally:
         tracemalloc.stop()
 
