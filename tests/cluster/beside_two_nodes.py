@@ -5,6 +5,7 @@ import random
 import re
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
@@ -148,14 +149,17 @@ def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(cluster):
     seeds = iter(range(100, 10**6))
     assert all(chat(cluster, [words(next(seeds), 9)]).choices for _ in range(8))
 
+    has_failed = threading.Event()
+
     def fate(stream):
-        deadline = time.monotonic() + 2
         with stream:
             try:
-                while time.monotonic() < deadline:
+                while not has_failed.is_set():
                     next(stream)
+                next(stream)
                 return "running"
             except openai.APIError as error:
+                has_failed.set()
                 return error.code
 
     with ThreadPoolExecutor(len(streams)) as pool:
