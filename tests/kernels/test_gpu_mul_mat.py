@@ -1,5 +1,7 @@
 """What the op cases leave out: the choice of regime, the plans of other GPUs, chunks and panels."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,6 @@ from bitlane import ops
 from bitlane.backends.gpu.device import SHARED_PER_BLOCK, Launch, named_target
 from bitlane.backends.gpu.mul_mat import blas, tiles
 from bitlane.backends.gpu.sim import GpuSim
-from bitlane.engine import buckets
 from bitlane.graph import Placer, Plan
 from bitlane.harness.case import Case, Inputs, random_weights
 from bitlane.harness.cases import weights as cases
@@ -16,7 +17,7 @@ from bitlane.quants import FORMATS, Packed, weight_type
 from bitlane.tensor import BF16, F16, Buffer, Role, Tensor
 
 H100_MULTIPROCESSORS = 132
-BUT_BLAS = ("mat_vec", "mat_mat", "dense_mat_vec", "short_mat_mat")
+BUT_BLAS = ("mat_vec", "mat_batch", "mat_mat", "float_batch", "dense_mat_vec", "short_mat_mat")
 
 
 def simulated(arch):
@@ -24,7 +25,7 @@ def simulated(arch):
     return GpuSim("gpu-sim", named_target(f"sm_{arch}", H100_MULTIPROCESSORS))
 
 
-def planned(device, kind, rows, k, tokens, experts=0):
+def planned(device, kind, rows, k, tokens, experts=0, family=None):
     """The plan for weights that have no memory."""
     buffer, shape = Buffer(0, Role.WEIGHT, device.name), (experts, rows, k)[not experts :]
     weight = Packed(buffer, FORMATS[kind], shape) if kind in FORMATS else Tensor.dense(buffer, shape, weight_type(kind))
@@ -33,6 +34,7 @@ def planned(device, kind, rows, k, tokens, experts=0):
             ops.mul_mat_indexed(weight, Tensor.empty((tokens, k)), Tensor.empty((tokens, 8), np.dtype(np.int32)))
         else:
             ops.mul_mat(weight, Tensor.empty((tokens, k)))
+    nodes[-1].family = family
     return Plan(nodes, Placer([device]))
 
 
@@ -50,8 +52,8 @@ def passes(case, device, disabled=()):
     [
         ("IQ3_S", 1, 0, "mat_vec"),
         ("IQ3_S", 8, 0, "mat_vec"),
-        ("IQ3_S", 9, 0, "mat_mat"),
-        ("IQ3_S", 512, 0, "blas"),
+        ("IQ3_S", 9, 0, "mat_batch"),
+        ("IQ3_S", 512, 0, "mat_mat"),
         ("Q4_K", 1, 256, "mat_vec"),
         ("Q4_K", 2040, 256, "mat_mat"),
         ("F16", 1, 0, "dense_mat_vec"),
@@ -66,20 +68,16 @@ def test_the_count_of_tokens_picks_the_regime(kind, tokens, experts, kernel):
 @pytest.mark.parametrize("arch", SHARED_PER_BLOCK)
 def test_plans_fit_shared_memory(arch):
     device = simulated(arch)
-    for kind in FORMATS:
-        for shape in ((248_320, 5120, 1), (5120, 17408, 1), (5120, 17408, 8), (512, 2048, 64), (512, 2048, 2048, 256)):
-            assert max(step.shared for step in launches(planned(device, kind, *shape))) <= SHARED_PER_BLOCK[arch]
+    shapes = (248_320, 5120, 1), (5120, 17408, 1), (5120, 17408, 8), (512, 2048, 64), (512, 2048, 2048, 256)
+    for kind, shape, family in itertools.product(cases.TYPES, shapes, ops.Family):
+        plan = planned(device, kind, *shape, family=family)
+        assert max(step.shared for step in launches(plan)) <= SHARED_PER_BLOCK[arch]
 
 
 @pytest.mark.parametrize("kind", ["IQ3_S", "Q8_0"])
-def test_a_model_s_batch_sizes_reach_every_instance(kind):
-    def instances(sizes, rows=4096, k=4096):
-        return {step.kernel for n in sizes for step in launches(planned(device, kind, rows, k, n))}
-
-    device = simulated(90)
-    compiled = instances(buckets.every_size(512))
-    assert instances(range(1, 300)) <= compiled
-    assert instances((1, 40, 700), 77, 768) <= compiled
+def test_all_counts_of_tokens_share_a_few_instances(kind):
+    device, counts = simulated(90), (*range(1, 70), *range(70, 4096, 61))
+    assert len({step.kernel for n in counts for step in launches(planned(device, kind, 4096, 4096, n))}) <= 20
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 8])

@@ -43,8 +43,13 @@ CASES = [
     weights.fused({"IQ3_S": 8}, 2048, 6),
     weights.indexed("Q4_K", 6, 2, 40, 256, 70),
     weights.product("BF16", 2944, 92, 70),
+    weights.fused({"F16": 2944}, 512, 70, residual=True),
+    weights.product("Q4_K", 40, 70_144, 300),
+    weights.product("Q4_K", 40, 7168, 16),
+    weights.product("F8_E4M3", 40, 256, 16),
 ]
 ONLY_WITH_BF16_MMA = {"mul_mat/short_mat_mat.cu"}
+ONLY_WITH_MMA = {"mul_mat/mat_batch.cu", "mul_mat/join_panels.cu", "mul_mat/float_batch.cu"}
 SAMPLED = 16  # one instance in so many
 GRID_FORMATS = ["IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 CLANG = "clang-22"
@@ -78,7 +83,9 @@ def units(request, target):
     by_source, turn = launched(PLANNED_AS.get(target, target)), 3 * [*NVIDIA, *RDNA].index(target)
     gpu = KERNEL_SOURCES / "gpu"
     unused = {str(path.relative_to(gpu)) for path in gpu.rglob("*.cu")} - set(by_source)
-    assert unused == (ONLY_WITH_BF16_MMA if target in ("sm_75", *RDNA) else set())
+    assert unused == (
+        ONLY_WITH_BF16_MMA | ONLY_WITH_MMA if target in RDNA else ONLY_WITH_BF16_MMA if target == "sm_75" else set()
+    )
     if request.config.getoption("every_instance"):
         return list(by_source.values())
     return [kernels[turn % min(len(kernels), SAMPLED) :: SAMPLED] for kernels in by_source.values()]

@@ -36,6 +36,10 @@ class Target:
         return self.arch != AMD
 
     @property
+    def has_warpgroups(self) -> bool:
+        return self.arch == 90
+
+    @property
     def has_dependent_launch(self) -> bool:
         return self.arch >= 90
 

@@ -12,6 +12,7 @@ from bitlane.ops import MulMat, Operand
 from bitlane.tensor import BF16, F16, F32, DType, Tensor, ceil_div, round_up
 
 PANEL_BYTES, PANEL_ROWS_MULTIPLE = 256 << 20, 256
+MODEL_TOKENS = 256  # of every call in a model, so that the library's choice of algorithm cannot depend on the batch
 
 
 def gate(node: MulMat, device: Gpu) -> Refusal | None:
@@ -28,35 +29,39 @@ def _suits_blas(matrix: Tensor, *dtypes: DType) -> bool:
     return matrix.dtype in dtypes and (matrix.shape[0] == 1 or matrix.step(0) >= matrix.shape[1])
 
 
-def _products(device: Gpu, sums: Tensor, weight: Operand, x: Tensor) -> Iterator[Step]:
-    if isinstance(weight, Tensor) and _suits_blas(weight, x.dtype):
-        yield gemm(sums, weight, x)
+def _panels(device: Gpu, weight: Operand, dtype: DType) -> Iterator[tuple[list[Step], Tensor, slice]]:
+    """The steps that make each, the panel, and its rows."""
+    if isinstance(weight, Tensor) and _suits_blas(weight, dtype):
+        yield [], weight, slice(None)
         return
     count, k = weight.shape
-    panels = ceil_div(count * k * x.itemsize, PANEL_BYTES)
+    panels = ceil_div(count * k * dtype.itemsize, PANEL_BYTES)
     panel_rows = round_up(ceil_div(count, panels), PANEL_ROWS_MULTIPLE)
     for first in range(0, count, panel_rows):
-        panel = scratch(min(panel_rows, count - first), k, x.dtype)
-        yield decode_rows(device, panel, weight, first=first)
-        yield gemm(sums[:, first : first + panel_rows], panel, x)
+        panel = scratch(min(panel_rows, count - first), k, dtype)
+        yield [decode_rows(device, panel, weight, first=first)], panel, slice(first, first + panel_rows)
 
 
 def plan(node: MulMat, device: Gpu) -> list[Step]:
     tokens, k = node.x.shape
+    at_once = MODEL_TOKENS if node.family else tokens
+    padded = round_up(tokens, at_once)
     steps: list[Step] = []
     activations: dict[DType, tuple[Tensor, Tensor | None]] = {}  # with the scales of their tokens
-    if not node.norm and not node.gate and _suits_blas(node.x, node.x.dtype):
+    if not (node.family or node.norm or node.gate) and _suits_blas(node.x, node.x.dtype):
         activations[node.x.dtype] = node.x, None
     for weight, out in zip(node.weights, node.outs, strict=True):
         dtype = _multiplied_type(node, weight, device)
         if dtype not in activations:
-            step, scales = activate(node, device, x := scratch(tokens, k, dtype))
+            step, scales = activate(node, device, (x := scratch(padded, k, dtype))[:tokens])
             steps.append(step)
             activations[dtype] = x, scales
         x, scales = activations[dtype]
-        direct = not scales and not node.residual and _suits_blas(out, F32, dtype)
-        sums = out if direct else scratch(tokens, out.shape[1], F32)
-        steps += _products(device, sums, weight, x)
+        direct = not (node.family or scales or node.residual) and _suits_blas(out, F32, dtype)
+        sums = out if direct else scratch(padded, out.shape[1], F32)
+        for making, panel, rows in _panels(device, weight, dtype):
+            batches = (slice(first, first + at_once) for first in range(0, padded, at_once))
+            steps += [*making, *(gemm(sums[batch, rows], panel, x[batch]) for batch in batches)]
         if not direct:
             steps.append(finish(out, sums, scales, node.residual))
     return steps

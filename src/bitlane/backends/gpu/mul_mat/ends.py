@@ -1,4 +1,4 @@
-"""The launches before and after a large product, and its scratch."""
+"""The launches before and after a product by BLAS, and its scratch."""
 
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.mul_mat import operands
@@ -22,14 +22,15 @@ def activate(node: Projection, device: Gpu, out: Tensor) -> tuple[Launch, Tensor
     """Fill the rows of out with the node's activation. In f16, they come with scales."""
     count, width = out.shape
     scales = Tensor.empty((count,)) if out.dtype == F16 else None
-    threads = _threads(width, 1024 if count <= 2 * device.target.multiprocessors else 256)
+    is_few = not node.family and count <= 2 * device.target.multiprocessors  # the threads decide the order of sums
+    threads = _threads(width, 1024 if is_few else 256)
     kernel = instance("mul_mat/activate.cu", "activate")
     return launch(kernel, count, threads, rows(out), scales, operands.activation(node), width), scales
 
 
 def finish(out: Tensor, sums: Tensor, scales: Tensor | None = None, residual: Tensor | None = None) -> Launch:
-    """`sums` is float32 scratch. If it has more rows than out, they are parts to add up."""
+    """`sums` is float32 scratch."""
     (count, width), threads = out.shape, _threads(out.shape[1], 128)
     grid = count, min(ceil_div(width, RUN * threads), operands.GRID_Y_LIMIT)
-    arguments = rows(out), rows(sums), sums.shape[0] // count, scales, rows(residual), width
+    arguments = rows(out), rows(sums), scales, rows(residual), width
     return launch(instance("mul_mat/finish.cu", "finish"), grid, threads, *arguments)

@@ -57,15 +57,17 @@ def need_operands(node: Projection) -> Refusal | None:
         or need_rows(*activations, *dense_weights, dtypes=FLOATS)
         or need_rows(node.norm)
         or need_dense(node.ids if isinstance(node, MulMatIndexed) else None, dtypes=(I32,))
+        # Or the layout of a model's x would choose among kernels that round differently.
+        or (_need_alignment(node) if node.family and node.x.shape[-1] % 8 == 0 else None)
     )
+
+
+def _need_alignment(node: Projection) -> Refusal | None:
+    return need_rows(node.x, node.gate, dtypes=(node.x.dtype,), alignment=16) or need_rows(node.norm, alignment=16)
 
 
 def need_aligned_operands(node: Projection) -> Refusal | None:
-    return (
-        need_operands(node)
-        or need_rows(node.x, node.gate, dtypes=(node.x.dtype,), alignment=16)
-        or need_rows(node.norm, alignment=16)
-    )
+    return need_operands(node) or _need_alignment(node)
 
 
 def rows(matrix: Tensor | None) -> tuple[Argument, ...]:
@@ -74,10 +76,14 @@ def rows(matrix: Tensor | None) -> tuple[Argument, ...]:
     return matrix, matrix.reshape(-1, matrix.shape[-1]).strides[0], FLOATS.index(matrix.dtype)
 
 
-def activation(node: Projection) -> tuple[Argument, ...]:
+def norm(node: Projection) -> tuple[Argument, ...]:
     k = node.x.shape[-1]
     head = node.norm.size if node.norm and node.norm.size != k else 0
-    return rows(node.x), rows(node.gate), node.norm, k, head, float(node.eps), node.curve
+    return node.norm, k, head, float(node.eps)
+
+
+def activation(node: Projection) -> tuple[Argument, ...]:
+    return norm(node), rows(node.x), rows(node.gate), node.curve
 
 
 def routing(node: Projection) -> tuple[Argument, ...]:
@@ -108,6 +114,11 @@ def by_kind(node: Projection) -> Iterator[list[Product]]:
         kinds.setdefault(kind_of(weight), []).append(Product(weight, out))
     for alike in kinds.values():
         yield from (alike[first : first + MOST_PRODUCTS] for first in range(0, len(alike), MOST_PRODUCTS))
+
+
+def largest_first(node: Projection) -> list[list[Product]]:
+    """The launches of a node that run side by side start in this order."""
+    return sorted(by_kind(node), key=lambda alike: -sum(product.weight.nbytes for product in alike))
 
 
 def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int]) -> tuple[Argument, ...]:

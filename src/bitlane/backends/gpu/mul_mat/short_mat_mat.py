@@ -3,7 +3,7 @@
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.backends.gpu.mul_mat import operands
 from bitlane.backends.kernel import Kernel, Refusal, unless
-from bitlane.ops import MulMat
+from bitlane.ops import Family, MulMat
 from bitlane.tensor import BF16, ceil_div
 
 SIDE, MOST_K, WARPS = 64, 128, 8
@@ -15,6 +15,7 @@ def gate(node: MulMat, device: Gpu) -> Refusal | None:
         unless(all(operands.kind_of(weight) == BF16 for weight in node.weights), "the weights are not bfloat16")
         or unless(0 < k <= MOST_K, f"it takes k from 1 to {MOST_K}")
         or unless(device.target.has_mma and device.target.has_bf16, "it needs bfloat16 tensor cores")
+        or unless(node.family is Family.PREFILL if node.family else tokens > 1, "it is for prompts")
         or unless(not node.norm and not node.gate, "it takes no norm or gate")
         or unless(tokens <= SIDE * operands.GRID_Y_LIMIT, "there are too many tokens for its grid")
         or operands.need_operands(node)

@@ -8,9 +8,10 @@ import numpy as np
 from bitlane.backends.device import Device
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.quants import BlockFormat, Family, Packed, is_quantized
-from bitlane.tensor import U8, Array, Role, Shape, Tensor, ceil_div
+from bitlane.tensor import U8, Array, Role, Shape, Tensor, ceil_div, round_up
 
 TILE_ROWS, TILE_WIDTH = 8, 256
+RANGES_ALIGNMENT = 16  # a byte for each row follows the tiles
 STAGING_BYTES, REPACK_THREADS = 64 << 20, 128
 
 
@@ -29,10 +30,9 @@ def tile_bytes(format: BlockFormat) -> int:
 
 def packed_bytes(format: BlockFormat, shape: Shape) -> int:
     *stack, rows, k = shape
-    is_tiled = format.family is not Family.FLOAT
-    return math.prod(stack) * (
-        bands_of(rows) * steps_of(k) * tile_bytes(format) if is_tiled else rows * format.row_bytes(k)
-    )
+    if format.family is Family.FLOAT:
+        return math.prod(stack) * rows * format.row_bytes(k)
+    return math.prod(stack) * (bands_of(rows) * steps_of(k) * tile_bytes(format) + round_up(rows, RANGES_ALIGNMENT))
 
 
 def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
@@ -40,9 +40,10 @@ def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
         return Device.pack(device, format, blocks)
     shape = format.weights_shape(blocks.shape)
     weight = Packed(device.allocate(packed_bytes(format, shape), Role.WEIGHT), format, shape)
-    for chunk, staging, step in _chunks(device, weight, blocks, packing=True):
+    chunks = list(_chunks(device, weight, blocks, packing=True))
+    for chunk, staging, step in chunks:
         device.write(staging, chunk)
-        device.execute([step])
+        device.execute([step, _measure_rows(device, weight)] if step is chunks[-1][2] else [step])
     return weight
 
 
@@ -54,6 +55,16 @@ def unpack(device: Gpu, weight: Packed) -> Array:
         device.execute([step])
         device.read(staging, chunk)
     return blocks
+
+
+def _measure_rows(device: Gpu, weight: Packed) -> Launch:
+    *stack, rows, k = weight.shape
+    kernel, bands = (
+        instance("mul_mat/measure_rows.cu", "measure_rows", weight.format),
+        math.prod(stack) * bands_of(rows),
+    )
+    arguments = weight, codebook(device, weight.format), bands, rows, steps_of(k)
+    return launch(kernel, ceil_div(bands * WARP, REPACK_THREADS), REPACK_THREADS, *arguments)
 
 
 def _chunks(device: Gpu, weight: Packed, blocks: Array, *, packing: bool) -> Iterator[tuple[Array, int, Launch]]:

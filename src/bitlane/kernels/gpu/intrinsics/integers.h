@@ -93,6 +93,16 @@ BL_INLINE u32 mask_and_merge(u32 word, u32 mask, u32 rest) {
 #endif
 }
 
+// The same with an exclusive or.
+BL_INLINE u32 mask_and_flip(u32 word, u32 mask, u32 flips) {
+#if BL_PTX
+  asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flips));
+  return word;
+#else
+  return (word & mask) ^ flips;
+#endif
+}
+
 // 0xFF in each byte whose top bit is set, and 0 in the others.
 BL_INLINE u32 spread_top_bits(u32 word) {
 #if BL_PTX

@@ -3,8 +3,8 @@
 
 namespace bitlane {
 
-// `sums` is float32, with rows padded to whole runs of eight. It has `parts` to add up, one above the other.
-__global__ void finish(const Rows out, const AlignedRows<f32> sums, int parts, const float* scales, const Rows residual,
+// `sums` is float32, with rows padded to whole runs of eight.
+__global__ void finish(const Rows out, const AlignedRows<f32> sums, const float* scales, const Rows residual,
                        int width) {
   wait_for_previous_kernel();
   release_next_kernel();
@@ -12,12 +12,9 @@ __global__ void finish(const Rows out, const AlignedRows<f32> sums, int parts, c
   const float scale = scales ? scales[token] : 1;
   for (int column = 8 * (blockIdx.y * blockDim.x + threadIdx.x); column < width; column += 8 * gridDim.y * blockDim.x) {
     Floats values = residual ? residual.get_eight(token, column, width) : Floats{};
-#pragma unroll 8
-    for (int part = 0; part < parts; ++part) {
-      const Floats share = sums.get_eight(part * gridDim.x + token, column, column + 8);
+    const Floats mine = sums.get_eight(token, column, column + 8);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) values[i] += scale * share[i];
-    }
+    for (int i = 0; i < 8; ++i) values[i] += scale * mine[i];
     out.set_eight(token, column, width, values);
   }
 }

@@ -83,6 +83,25 @@ struct Rows {
   BL_INLINE void set_eight(int row, int column, int width, const Floats& values) const {
     at(row, column, [&](auto* to) { store_eight(to, values, width - column); });
   }
+
+  // Two neighbours of a known type. In WHOLE rows they are aligned, and both or neither are within `width`.
+  template <class T, bool WHOLE>
+  BL_INLINE Pack<float, 2> get_two(int row, int column, int width) const {
+    const T* from = reinterpret_cast<const T*>(bytes + row * stride) + column;
+    Pack<T, 2> two = {};
+    if (WHOLE && column < width) two = *reinterpret_cast<const Pack<T, 2>*>(from);
+    if (!WHOLE && column < width) two[0] = from[0];
+    if (!WHOLE && column + 1 < width) two[1] = from[1];
+    return {to_float(two[0]), to_float(two[1])};
+  }
+
+  template <class T, bool WHOLE>
+  BL_INLINE void set_two(int row, int column, int width, float first, float second) const {
+    T* to = reinterpret_cast<T*>(bytes + row * stride) + column;
+    if (WHOLE && column < width) *reinterpret_cast<Pack<T, 2>*>(to) = {from_float<T>(first), from_float<T>(second)};
+    if (!WHOLE && column < width) to[0] = from_float<T>(first);
+    if (!WHOLE && column + 1 < width) to[1] = from_float<T>(second);
+  }
 };
 
 // The same with a known type, and rows that are 16-byte aligned and whole runs of eight. Past the end, the last run
@@ -101,17 +120,25 @@ struct AlignedRows : Rows {
   BL_INLINE void prefetch(int row, int column) const { prefetch_to_l2(bytes + row * stride + column * sizeof(T)); }
 };
 
-// rms_norm(x) * curve(gate), where those are given.
-template <class Matrix = Rows>
-struct Activation {
-  Matrix x, gate;
-  const float* norm;
+struct Norm {
+  const float* norm;  // its weights, or null
   i64 k;
   i64 head;  // the run of values that is normalized by itself, a power of two from 8 to 256; 0 for the whole row
   alignas(8) float eps;
-  Curve curve;
 
   BL_INLINE bool normalizes_rows() const { return norm && !head; }
+
+  // The product is linear, so a whole row's norm can wait until its end.
+  BL_INLINE float row_factor(float squares) const {
+    return normalizes_rows() ? fast_rsqrt(fmaf(squares, fast_reciprocal(int(k)), eps)) : 1;
+  }
+};
+
+// rms_norm(x) * curve(gate), where those are given.
+template <class Matrix = Rows>
+struct Activation : Norm {
+  Matrix x, gate;
+  Curve curve;
 
   // The norm's weights are cold at every use.
   BL_INLINE void prefetch_norm() const {
@@ -142,11 +169,11 @@ struct Activation {
                                                    : AlignedRows<f32>::eight(norm, norm_column(first), k);
       float mine = 0;
 #pragma unroll
-      for (int i = 0; i < 8; ++i) mine += values[i] * values[i], values[i] *= weights[i];
+      for (int i = 0; i < 8; ++i) mine = fmaf(values[i], values[i], mine), values[i] *= weights[i];
       if (first < int(k)) squares += mine;
       if (head) {
         for (int lanes = 1; lanes < int(head) / 8; lanes *= 2) mine += shuffle_xor(mine, lanes);
-        const float factor = first < int(k) ? fast_rsqrt(mine * fast_reciprocal(int(head)) + eps) : 0;
+        const float factor = first < int(k) ? fast_rsqrt(fmaf(mine, fast_reciprocal(int(head)), eps)) : 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) values[i] *= factor;
       }
@@ -160,18 +187,20 @@ struct Activation {
     }
     return values;
   }
-
-  // The product is linear, so a whole row's norm can wait until its end.
-  BL_INLINE float row_factor(float squares) const {
-    return normalizes_rows() ? fast_rsqrt(squares * fast_reciprocal(int(k)) + eps) : 1;
-  }
 };
+
+// After the last tile of a stack of packed matrices come their rows' ranges (exact.h), this many bytes for each.
+BL_INLINE int ranges_each(int rows) { return (rows + 15) & -16; }
 
 // A weight and its out.
 struct Product {
   const u8* weights;
   i64 rows, row_stride, expert_stride;  // strides are in bytes; packed weights count whole rows of tiles
   Rows out;
+
+  BL_INLINE const u8* ranges(int experts, int expert) const {
+    return weights + experts * expert_stride + i64(expert) * ranges_each(rows);
+  }
 };
 
 // The weights of one type that share an activation. They take the launch's blocks in turn, along x.
@@ -187,12 +216,14 @@ struct Products {
     u32 block, blocks;  // this one's number among the product's
   };
 
-  BL_INLINE Place of_this_block() const {
+  BL_INLINE Place of_block(u32 block) const {
     int index = 0;
 #pragma unroll
-    for (int i = 1; i < MOST; ++i) index += blockIdx.x >= u32(first_blocks[i]);
-    return {of[index], blockIdx.x - u32(first_blocks[index]), u32(first_blocks[index + 1] - first_blocks[index])};
+    for (int i = 1; i < MOST; ++i) index += block >= u32(first_blocks[i]);
+    return {of[index], block - u32(first_blocks[index]), u32(first_blocks[index + 1] - first_blocks[index])};
   }
+
+  BL_INLINE Place of_this_block() const { return of_block(blockIdx.x); }
 };
 
 // A pair is a token with one of its experts, and has a row of out. Without ids, a pair is a token.

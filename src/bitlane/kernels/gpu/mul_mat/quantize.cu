@@ -1,19 +1,38 @@
 // The activation as int8, once for all the blocks that multiply it. A warp owns a step of row blockIdx.y.
-#include "gpu/mul_mat/int8.h"
+#include "gpu/mul_mat/panels.h"
 
 namespace bitlane {
 
-template <class X>
-__global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedRows<X> > activation, int steps) {
+// Waits for the previous kernel, and returns the warp's step.
+template <class Source>
+BL_INLINE int begin_step(const Source& activation, int row) {
   release_next_kernel();
   const int step = blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
-  const int row = blockIdx.y, column = TokenStep::own_column(step);
   if (blockIdx.x == 0) activation.prefetch_norm();
-  activation.prefetch(row, column);
+  activation.prefetch(row, TokenStep<>::own_column(step));
   wait_for_previous_kernel();
+  return step;
+}
+
+// For mat_vec, where a token's steps follow each other.
+template <class X>
+__global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedRows<X> > activation, int steps) {
+  const int row = blockIdx.y, step = begin_step(activation, row);
   if (step >= steps) return;
-  TokenStep& mine = reinterpret_cast<TokenStep*>(out + row * row_bytes)[step];
-  mine.fill(activation, activation.x.get_eight(row, column, activation.k), row, step);
+  auto& mine = reinterpret_cast<TokenStep<>*>(out + row * row_bytes)[step];
+  mine.fill(activation, activation.x.get_eight(row, mine.own_column(step), activation.k), row, step);
+}
+
+// For mat_batch, where blockIdx.y is a pair.
+template <class X>
+__global__ void quantize_batches(const Int8Batches batches, const Activation<AlignedRows<X> > activation,
+                                 const Routing routing) {
+  const int pair = blockIdx.y, row = routing.x_row(pair), step = begin_step(activation, row);
+  if (step >= batches.steps) return;
+  const Floats x = activation.x.get_eight(row, TokenStep<>::own_column(step), activation.k);
+  const u32 slot = batches.slot_of_pair ? batches.slot_of_pair[pair] : pair, size = batches.size;
+  auto& mine = batches.step_of(slot / size, step)[slot % size];
+  batches.measures_of(slot)[step] = mine.fill(activation, x, row, step);
 }
 
 }  // namespace bitlane

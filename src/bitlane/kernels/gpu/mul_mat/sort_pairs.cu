@@ -6,8 +6,8 @@
 namespace bitlane {
 
 // Slots and batches that are left over get -1.
-__global__ void sort_pairs(i32* pair_of_slot, i32* expert_of_batch, const Routing routing, int pairs, int batches,
-                           int batch_size) {
+__global__ void sort_pairs(i32* pair_of_slot, i32* expert_of_batch, i32* slot_of_pair, const Routing routing, int pairs,
+                           int batches, int batch_size) {
   const int bins = routing.experts + 1;
   int* counts = dynamic_shared<int>();
   int* next_slot = counts + bins;
@@ -33,8 +33,10 @@ __global__ void sort_pairs(i32* pair_of_slot, i32* expert_of_batch, const Routin
   }
   __syncthreads();
 #pragma unroll 4
-  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x)
-    pair_of_slot[atomic_add(&next_slot[bin_of(pair)], 1)] = pair;
+  for (int pair = threadIdx.x; pair < pairs; pair += blockDim.x) {
+    const int slot = atomic_add(&next_slot[bin_of(pair)], 1);
+    pair_of_slot[slot] = pair, slot_of_pair[pair] = slot;
+  }
 }
 
 }  // namespace bitlane

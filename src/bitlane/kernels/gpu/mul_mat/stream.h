@@ -2,14 +2,15 @@
 //
 // A block owns a run of bands, each eight whole rows. Their tiles are one run of memory, of which every warp has an
 // equal share. A warp copies its tiles through a ring in shared memory. It fills EARLY places while the previous kernel
-// still runs, and LATE more once it has asked for x, which would otherwise queue behind them. It leaves partial sums
-// for each band that it meets, and the block adds those up in a fixed order.
+// still runs, and LATE more once it has asked for x, which would otherwise queue behind them.
 #pragma once
 
 #include "gpu/mul_mat/operands.h"
 #include "gpu/mul_mat/strip.h"
 
 namespace bitlane {
+
+constexpr int MOST_BANDS = 64;  // of a block
 
 // For a dividend under 2^20. It takes four instructions where integer division takes twenty.
 BL_INLINE int quotient(int dividend, int divisor) { return (dividend + 0.5f) * fast_reciprocal(divisor); }
@@ -19,8 +20,9 @@ struct Stream {
   static constexpr int DEPTH = EARLY + LATE;
   static constexpr int TILE_BYTES = Layout<F>::BYTES, PLACE_BYTES = WARPS * TILE_BYTES, BYTES = DEPTH * PLACE_BYTES;
   const int steps, warp = warp_index();
-  int first_row, rows;  // of the block
-  int share, left;      // tiles: of any warp, and those that this one has yet to use
+  int first_row, rows;         // of the block
+  int first_band, first_step;  // of this warp, within the block
+  int left;                    // tiles that it has yet to use
   const Product& product;
   i64 offset;      // of this warp's first tile in a matrix
   const u8* next;  // the tile for the first place, in this turn of the ring
@@ -30,10 +32,12 @@ struct Stream {
   BL_INLINE Stream(Products::Place place, int steps, u8* rings)
       : steps(steps), product(place.product), ring(rings + warp * TILE_BYTES) {
     const u32 bands = ceil_div<u32>(product.rows, TILE_ROWS), each = bands / place.blocks, more = bands % place.blocks;
-    const int first_band = each * place.block + lesser(place.block, more), my_bands = each + (place.block < more);
-    first_row = first_band * TILE_ROWS, rows = lesser<int>(my_bands * TILE_ROWS, product.rows - first_row);
-    share = ceil_div<u32>(my_bands * steps, WARPS), left = lesser(share, my_bands * steps - warp * share);
-    offset = first_band * product.row_stride + warp * share * TILE_BYTES;
+    const int bands_before = each * place.block + lesser(place.block, more), my_bands = each + (place.block < more);
+    first_row = bands_before * TILE_ROWS, rows = lesser<int>(my_bands * TILE_ROWS, product.rows - first_row);
+    const int share = ceil_div<u32>(my_bands * steps, WARPS);
+    left = lesser(share, my_bands * steps - warp * share);
+    first_band = shuffle(quotient(warp * share, steps), 0), first_step = warp * share - first_band * steps;
+    offset = bands_before * product.row_stride + warp * share * TILE_BYTES;
   }
 
   BL_INLINE void start(int expert) {
@@ -48,13 +52,12 @@ struct Stream {
     next += DEPTH * TILE_BYTES;
   }
 
-  // Calls use(strip, step) for each tile, and flush(slot) after the last of each band.
-  // Band b of warp w has slot b + w, which no other pair of them has.
-  template <class Use, class Flush>
-  BL_INLINE void run(int row, int part, Use use, Flush flush) {
-    const int first_band = shuffle(quotient(warp * share, steps), 0);
-    int step = warp * share - first_band * steps, slot = first_band + warp, last = lesser(steps, step + left);
+  // Calls use(strip, step) for each tile, start(band) before the first of each band, and flush(band) after its last.
+  template <class Start, class Use, class Flush>
+  BL_INLINE void run(int row, int part, Start start, Use use, Flush flush) {
+    int band = first_band, step = first_step, last = lesser(steps, step + left);
     if (left <= 0) return;
+    start(band);
 #pragma unroll 1
     for (;; next += DEPTH * TILE_BYTES) {
 #pragma unroll
@@ -67,23 +70,12 @@ struct Stream {
         ask(place, --left >= DEPTH);
         use(strip, step);
         if (++step < last) continue;
-        flush(slot++);
+        flush(band);
         if (!left) return;
+        start(++band);
         step = 0, last = lesser(steps, left);
       }
     }
-  }
-
-  // The sum over warps for a row of the block. `sums` is [slot][row of the band].
-  BL_INLINE float total(const float* sums, int row) const {
-    const int first_tile = row / TILE_ROWS * steps, last_warp = quotient(first_tile + steps - 1, share);
-    float sum = 0;
-#pragma unroll 1
-    for (int first = quotient(first_tile, share); first <= last_warp; first += 4) {
-#pragma unroll
-      for (int w = first; w < first + 4; ++w) sum += w <= last_warp ? sums[w * TILE_ROWS + row] : 0;
-    }
-    return sum;
   }
 
  private:

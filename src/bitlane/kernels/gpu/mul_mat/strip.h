@@ -10,6 +10,10 @@ namespace bitlane {
 
 using Octet = Pack<u32, 2>;  // eight signed bytes
 
+// Floats near 1.5 * 2^23 are one apart, so adding a small integer to these bits adds it to that float.
+constexpr float INTEGER_BIAS = 0x1.8p23f;
+constexpr int INTEGER_BIAS_BITS = 0x4B400000;
+
 BL_INLINE u32 shift_left(u32 word, int count) { return count >= 0 ? word << count : word >> -count; }
 
 // A lane's record or a row's header, gathered from its planes.
@@ -94,6 +98,17 @@ struct Strip {
       return offset(group, next);
   }
 
+  // The same integers plus INTEGER_BIAS_BITS, which spares a conversion.
+  BL_INLINE int biased_scale(int group, int next) const {
+    constexpr int FIRST = F::scale_value(0), STEP = F::scale_value(1) - FIRST;
+    if constexpr (F::SCALE_BITS == 8) return scale(group, next) + INTEGER_BIAS_BITS;
+    return biased_item(L::SCALES_AT, F::SCALE_BITS, group, next, STEP, FIRST);
+  }
+
+  BL_INLINE int biased_min(int group, int next) const {
+    return biased_item(L::MINS_AT, F::MIN_BITS, group, next, 1, 0);
+  }
+
   template <class Book>
   BL_INLINE Octet levels(int octet, int part, const Book& book) const {
     if constexpr (F::FAMILY == Family::linear) return {linear(2 * octet), linear(2 * octet + 1)};
@@ -123,6 +138,17 @@ struct Strip {
  private:
   BL_INLINE u32 item(int at, int width, int index, int next) const {
     return header.skipping(next, width).field(at + index * width, width);
+  }
+
+  // INTEGER_BIAS_BITS + first + step * the item. One mask frees four nibbles at once.
+  BL_INLINE int biased_item(int at, int width, int index, int next, int step, int first) const {
+    const auto rest = header.skipping(next, width);
+    const int bit = at + index * width;
+    if (width == 4)
+      return add_item<u8>(INTEGER_BIAS_BITS + first, rest.words[bit / 32] >> bit % 8 & 15 * LOW_BITS, bit % 32 / 8,
+                          step);
+    if (step == 1) return mask_and_merge(rest.window(bit, width), (1 << width) - 1, INTEGER_BIAS_BITS) + first;
+    return INTEGER_BIAS_BITS + first + step * rest.field(bit, width);
   }
 
   BL_INLINE float d(int group, int next) const {
