@@ -49,8 +49,8 @@ class Pool {
   }
 
  private:
-  // Long enough to bridge the Python between two tokens; waking a thread costs about as much.
-  static constexpr auto SPIN_BEFORE_SLEEP = std::chrono::microseconds(300);
+  // Long enough to bridge the Python between two steps, which runs with cold caches.
+  static constexpr auto SPIN_BEFORE_SLEEP = std::chrono::microseconds(1000);
   static constexpr int SPINS_PER_YIELD = 256;
   static constexpr size_t CACHE_LINE = 64;
 
