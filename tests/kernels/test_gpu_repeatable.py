@@ -13,7 +13,7 @@ from bitlane.tensor import F32, Role
 
 EXPERTS, USED = 3, 2
 SPOILERS = np.float32([np.nan, np.inf, 1e30, 0])
-SIMULATED_KINDS = ("Q4_K", "F16", "F32")
+SAMPLE_KINDS = ("Q4_K", "F16", "F32")
 
 each_family = pytest.mark.parametrize("family", ops.Family, ids=lambda family: family.name)
 
@@ -66,9 +66,16 @@ def require_repeats(device, kinds, family, *, fused=False, experts=False):
 
 
 @each_family
-def test_each_type(gpu, family):
-    for kind in SIMULATED_KINDS if isinstance(gpu, GpuSim) else (*FORMATS, *FLOAT_TYPES):
-        require_repeats(gpu, [kind], family, fused=True)
+@pytest.mark.parametrize("kind", SAMPLE_KINDS)
+def test_each_kind_of_kernel(gpu, kind, family):
+    require_repeats(gpu, [kind], family, fused=True)
+
+
+@pytest.mark.gpu
+@each_family
+@pytest.mark.parametrize("kind", [kind for kind in (*FORMATS, *FLOAT_TYPES) if kind not in SAMPLE_KINDS])
+def test_every_other_type(kind, family):
+    require_repeats(open_device("cuda"), [kind], family, fused=True)
 
 
 @each_family
