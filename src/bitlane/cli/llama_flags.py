@@ -14,7 +14,7 @@ def _by_flag(rows: dict[str, T]) -> dict[str, T]:
 HARMLESS_SWITCHES = frozenset(
     """
     -fa --flash-attn --jinja --mmap --no-mmap -mmp --mlock -dio --direct-io --no-direct-io --repack -nr --no-repack
-    --no-host --op-offload -kvo --kv-offload -kvu --kv-unified -no-kvu --no-kv-unified --swa-full
+    --no-host -kvo --kv-offload -kvu --kv-unified -no-kvu --no-kv-unified --swa-full
     -cb --cont-batching --warmup --no-warmup --no-context-shift --cache-prompt --prefill-assistant -fit --fit
     -bs --backend-sampling --no-mmproj --no-mmproj-auto --no-mmproj-offload --no-escape --no-display-prompt
     -co --color --simple-io --perf --no-perf --show-timings --no-show-timings --progress --metrics --no-slots
@@ -62,7 +62,7 @@ NEAREST = _by_flag(
         "-ot --override-tensor -ncffn --n-cpu-ffn --moe-cache-mib": "--n-cpu-moe",
         "-mg --main-gpu -sm --split-mode --rpc": "--device",
         "-nkvo --no-kv-offload": "-ngl",
-        "-nopo": "--no-op-offload",
+        "-nopo": "--op-offload",
         "--context-shift": "-c",
         "--dry-multiplier --repeat-last-n": "--repeat-penalty",
         "--mirostat --typical --typical-p --top-nsigma --top-n-sigma --xtc-probability --adaptive-target": "--min-p",

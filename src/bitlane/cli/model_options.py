@@ -15,7 +15,6 @@ from bitlane.engine.settings import CACHE_TYPES
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, local_path, read_gguf
 from bitlane.files.hub import resolve_model
-from bitlane.graph.select import STREAM
 from bitlane.text.chat import TEMPLATE_KEY
 from bitlane.text.prompts import read_text
 
@@ -38,7 +37,9 @@ GpuMemory = Annotated[str | None, Option(metavar="SIZE", help="Take at most this
 TensorSplit = Annotated[
     str | None, Option("-ts", "--tensor-split", metavar="N,N", help="Each GPU's share of the layers, such as 3,1.")
 ]
-NoOpOffload = Annotated[bool, Option("--no-op-offload", help="Do not stream the CPU's weights to the GPU for prompts.")]
+OpOffload = Annotated[
+    bool, Option("--op-offload/--no-op-offload", help="Stream the CPU's weights to the GPU for prompts.")
+]
 AllCpuMoe = Annotated[bool, Option("--cpu-moe", "-cmoe", help="Keep all experts on the CPU.")]
 KeyType = Annotated[str, Option("-ctk", "--cache-type-k", metavar="f16|q8_0", help="The type of the cached keys.")]
 ValueType = Annotated[str, Option("-ctv", "--cache-type-v", metavar="f16|q8_0", help="The type of the cached values.")]
@@ -90,7 +91,7 @@ class ModelOptions:
     cpu_moe: AllCpuMoe = False
     gpu_memory: GpuMemory = None
     tensor_split: TensorSplit = None
-    no_op_offload: NoOpOffload = False
+    op_offload: OpOffload = Settings.op_offload
     type_k: KeyType = "f16"
     type_v: ValueType = "f16"
     micro_batch: MicroBatch = None
@@ -126,6 +127,7 @@ class ModelOptions:
             n_cpu_moe=ALL_LAYERS if self.cpu_moe else self.n_cpu_moe,
             gpu_memory=self.gpu_memory,
             tensor_split=_shares(self.tensor_split),
+            op_offload=self.op_offload,
             parallel=parallel,
             repeatable=not self.no_repeatable,
             cache_type=(_cache_type("-ctk", self.type_k), _cache_type("-ctv", self.type_v)),
@@ -135,7 +137,7 @@ class ModelOptions:
             lora=self._adapters(),
             micro_batch=self.micro_batch,
             fuse=not self.no_fuse,
-            disabled=[*(self.disable or ()), *[STREAM] * self.no_op_offload],
+            disabled=self.disable or (),
         )
 
     def file(self) -> GgufFile:

@@ -56,7 +56,7 @@ def load_weights(needs: Sequence[Need], budget: Budget) -> None:
     if refusals:
         log.warning(
             "the driver would not pin all of the CPU's weights, so they stream slowly; "
-            "free some memory, or have the CPU read prompts itself with --disable stream"
+            "free some memory, or have the CPU read prompts itself with --no-op-offload"
         )
 
 

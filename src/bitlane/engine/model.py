@@ -324,6 +324,7 @@ def load(
     n_cpu_moe: int = 0,
     gpu_memory: int | str | None = None,
     tensor_split: Sequence[float] | None = None,
+    op_offload: bool = Settings.op_offload,
     parallel: int | None = None,
     repeatable: bool = True,
     cache_type: str | Sequence[str] = "f16",
@@ -340,7 +341,8 @@ def load(
     anything that was read before, as others do. `lora` is a GGUF adapter, or a dict from such files to their scales.
 
     `gpu_memory` caps what is taken of each GPU, in bytes or as in "12GiB". `device="cuda:0,cuda:1"` splits the layers,
-    by the free memory or in the shares of `tensor_split`. `cache_type="q8_0"` nearly halves the cache.
+    by the free memory or in the shares of `tensor_split`. `cache_type="q8_0"` nearly halves the cache. With
+    `op_offload`, the CPU's weights are streamed to the GPU for prompts.
 
     `draft` is a drafter's file or hub id, "ngram" or None; by default it is the file's own MTP block, if any. A draft's
     length adapts, unless `draft_max` fixes it. DSpark ends one where its confidence is under `draft_confidence`.
@@ -354,6 +356,7 @@ def load(
         n_cpu_moe=n_cpu_moe,
         gpu_memory=gpu_memory,
         tensor_split=tensor_split,
+        op_offload=op_offload,
         parallel=parallel,
         repeatable=repeatable,
         cache_type=cache_type,

@@ -21,7 +21,7 @@ from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, read_gguf, require_model
 from bitlane.graph import Placer
-from bitlane.graph.select import STREAM, require_kernels
+from bitlane.graph.select import require_kernels
 from bitlane.models.parameters import Adapter, Parameters, Use
 from bitlane.ops import Family
 from bitlane.ops.sample import Draw, encode_draws
@@ -208,7 +208,7 @@ def wanted_budget(file: GgufFile, settings: Settings, draft: drafters.Source = N
         gpu_layers=layers if settings.gpu_layers is None else min(layers, settings.gpu_layers),
         cpu_expert_layers=settings.n_cpu_moe,
         micro_batch=settings.micro_batch or (GPU_MICRO_BATCH if gpus else CPU_MICRO_BATCH),
-        streams=STREAM not in settings.disabled,
+        streams=bool(settings.op_offload),
         experts_used=int(np.max(parameters.keys.value("expert_used_count", 1))) if has_experts else 0,
         drafts=drafter is not None,
         taps=len(drafter.taps) * decoder.settings.width if isinstance(drafter, drafters.Network) else 0,

@@ -36,6 +36,7 @@ class Settings:
     n_cpu_moe: int = 0
     gpu_memory: int | str | None = None  # on each GPU
     tensor_split: Sequence[float] | None = None
+    op_offload: bool = False  # a GPU takes the CPU's weights for prompts
     parallel: int | None = None
     repeatable: bool = True
     cache_type: str | Sequence[str] = "f16"  # or that of the keys, and that of the values
@@ -61,7 +62,7 @@ class Settings:
         self.gpu_bytes, self.q8_caches  # noqa: B018
         if (shares := self.tensor_split) is not None and not _are_shares(shares):
             raise BitlaneError(f"tensor_split is {shares!r:.40}; give a share for each GPU, such as 3 and 1")
-        for name in ("strict", "repeatable"):
+        for name in ("strict", "repeatable", "op_offload"):
             if np.ndim(value := getattr(self, name)):
                 raise BitlaneError(f"{name} is {value!r:.40}; give True or False")
         for path, scale in self.adapter_scales.items():

@@ -33,15 +33,7 @@ class Transfer:
     source_device: Device
     destination: Buffer
     device: Device
-
-    @property
-    def carrier(self) -> Device | None:
-        """The GPU that moves it with a kernel, as it can between its own memory and the host's arena."""
-        if self.source_device.is_gpu and _is_host(self.device) and self.destination.role is Role.TRANSIENT:
-            return self.source_device
-        if self.device.is_gpu and _is_host(self.source_device) and self.source.role is Role.TRANSIENT:
-            return self.device
-        return None
+    carrier: Device | None = field(default=None, kw_only=True)  # the GPU that moves it with a kernel, if one does
 
 
 @dataclass(eq=False)
@@ -154,6 +146,13 @@ def _is_host(device: Device) -> bool:
     return not (device.is_gpu or device.is_coprocessor)
 
 
+def _carrier(transfer: Transfer) -> Device | None:
+    """A GPU's kernels reach its own memory, and the host's arena once that is pinned."""
+    ends = (transfer.source, transfer.source_device), (transfer.destination, transfer.device)
+    in_host_arena = any(_is_host(device) and buffer.role is Role.TRANSIENT for buffer, device in ends)
+    return next((device for _, device in ends if device.is_gpu and in_host_arena), None)
+
+
 def _is_prompt_product(node: Node) -> bool:
     return isinstance(node, Projection) and node.family is Family.PREFILL
 
@@ -255,6 +254,7 @@ class _Schedule:
             replicas[device] = Buffer(buffer.nbytes, name=buffer.name)
         if device not in current and not is_overwritten:
             transfer = Transfer(replicas[current[0]], current[0], replicas[device], device)
+            transfer.carrier = _carrier(transfer) if self.placer.streamed else None  # or nothing is pinned
             self.items.insert(self._earliest_place(transfer), transfer)
             current.append(device)
         return replicas[device]

@@ -10,7 +10,7 @@ from bitlane.errors import BitlaneError
 from bitlane.ops import Copy, Node
 from bitlane.tensor import U8, Buffer, Tensor
 
-DENSIFY, WIDEN, STREAM = "densify", "widen", "stream"  # names that can be disabled as a kernel's can
+DENSIFY, WIDEN = "densify", "widen"  # names that can be disabled as a kernel's can
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Selection:
 
 
 def require_kernels(names: Collection[str], devices: Sequence[Device]) -> None:
-    known = dict.fromkeys([DENSIFY, WIDEN, STREAM, *(kernel.name for device in devices for kernel in device.kernels)])
+    known = dict.fromkeys([DENSIFY, WIDEN, *(kernel.name for device in devices for kernel in device.kernels)])
     if unknown := [name for name in names if name not in known]:
         raise BitlaneError(f"{devices[0]} has no kernel {unknown[0]!r} to disable; give one of {', '.join(known)}")
 

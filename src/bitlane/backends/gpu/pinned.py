@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 # The vendors' headers agree on these.
 PORTABLE_AND_MAPPED, NO_TIMING = 1 | 2, 2
-REMEDY = "free some memory, pin no weights with --disable stream, or pin nothing with -ngl 0 (gpu_layers=0)"
+REMEDY = "free some memory, or pin none with --no-op-offload (op_offload=False)"
 
 
 class _Pin:

@@ -82,7 +82,10 @@ def kernel(old_rows: int) -> Instance:
 
 
 def relayout(gpu: Gpu, host: Device, to: Packed, source: Tensor, ids: Tensor | None = None) -> list[Launch]:
-    """`source` has the bytes of `host.pack`. Of a stack, `ids` may name the only experts that are wanted."""
+    """`source` has the bytes of `host.pack`. Of a stack, `ids` may name the only experts that are wanted.
+
+    It fills only the tiles. The rows' ranges after them serve the int8 products, which no prompt uses.
+    """
     way, (*stack, rows, k) = _way(gpu, host, to.format), to.shape
     old_size, new_size = way.old_tile_bytes // WORD, tile_bytes(to.format) // WORD
     old = source, way.old_places, old_size, old_size * k // TILE_WIDTH, ceil_div(rows, way.old_rows)
