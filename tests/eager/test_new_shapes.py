@@ -1,4 +1,4 @@
-"""On the host, concat and copy take shapes that they have not seen without a plan."""
+"""concat and copy take shapes that they have not seen without a plan."""
 
 import math
 from unittest import mock
@@ -9,6 +9,9 @@ import pytest
 import torch
 
 import bitlane as bl
+from bitlane._executor import Copy
+from bitlane.backends import open_device
+from bitlane.backends.gpu.copies.unplanned import launches
 from bitlane.graph import Plan
 
 TYPES = ["u1", "f2", "V3", "f4", "f8", "c16"]
@@ -81,11 +84,14 @@ def test_copy_of_random_views_agrees_with_numpy(seed, plans):
     assert not plans.called
 
 
-def test_tensors_need_no_plan_either(plans):
-    whole = torch.randn(50, 40).bfloat16()
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_tensors_need_no_plan_either(plans, where):
+    whole = torch.randn(50, 40, device=where).bfloat16()
     for start in range(1, 9):
         parts = [whole[start:, :7], whole.T[start : start + 7].T[start:], whole[start:, 3:4]]
         assert torch.equal(bl.concat(parts, axis=1), torch.cat(parts, 1))
+        assert torch.equal(bl.concat(parts[:1] * 30), torch.cat(parts[:1] * 30))
+        assert torch.equal(bl.copy(parts[0].T, torch.empty(7, 50 - start, device=where)), parts[0].T.float())
     assert not plans.called
 
 
@@ -95,3 +101,23 @@ def test_short_rows_that_recur_are_planned_once(plans):
         parts = [state + turn, tokens[:, :1]]
         assert np.array_equal(bl.concat(parts, axis=1), np.concatenate(parts, 1))
     assert plans.call_count == 1
+
+
+def test_a_gpu_takes_the_same_moves():
+    """Eager calls reach only real GPUs, so this hands the simulation what they would."""
+    rng, gpu = np.random.default_rng(0), open_device("gpu-sim")
+    for turn in range(60):
+        shape, joins = tuple(rng.integers(1, 40, rng.integers(1, 4)).tolist()), turn % 3 > 0
+        types = [rng.choice(TYPES)] * 2 if joins else ["f4", "f2"]
+        parts = [random_view(rng, shape, types[0], (-1, 0, 2))[0] for _ in range(rng.choice([1, 2, 15]) ** joins)]
+        expected = np.concatenate(parts, -1)
+        (ours, our_bytes), (theirs, their_bytes) = twin_destinations(rng, expected.shape, types[1])
+        work = Copy.of(parts, {})
+        assert not joins or work.join(-1) == expected.shape
+        work.aim(ours)
+        todo = launches(work, len(parts))
+        assert (todo is not None) == (joins or (ours.flags.aligned and parts[0].flags.aligned))
+        for launch in todo or ():
+            gpu.launch_once(*launch, None)
+        theirs[...] = expected
+        assert todo is None or our_bytes.tobytes() == their_bytes.tobytes()

@@ -19,6 +19,9 @@ CACHED_PROGRAMS = 1024
 
 # Called as op(constant, out, *operands) under a trace. `out` is None where the op is to make its own.
 Op = Callable[..., Tensor]
+# Tried instead of a plan when a layout is first seen, as unplanned(constant, all the arrays, out, their signatures).
+# It returns the result, or None.
+Unplanned = Callable[[Any, Sequence[Any], Any, Sequence[Signature]], Any]
 
 
 class WeightKind(NamedTuple):
@@ -49,8 +52,24 @@ class _Program:
     kernel: str  # of the last node
 
 
+@dataclass(slots=True)
+class _Sighting:
+    program: _Program | None = None
+    is_first: bool = True
+
+
+@lru_cache(CACHED_PROGRAMS)
+def _sighting(*key: Any) -> _Sighting:
+    return _Sighting()
+
+
 def call(
-    op: Op, constant: Hashable, arrays: Sequence[Any], out: Any = None, weight: tuple[int, WeightKind] | None = None
+    op: Op,
+    constant: Hashable,
+    arrays: Sequence[Any],
+    out: Any = None,
+    weight: tuple[int, WeightKind] | None = None,
+    unplanned: Unplanned | None = None,
 ) -> Any:
     """A new result, and any scratch, come from the first array's library. `weight` is the op's last operand."""
     first, addresses = arrays[0], []
@@ -64,7 +83,12 @@ def call(
         address, signature = reader.inspect(array)
         addresses.append(address)
         key.append(signature)
-    program = _program(*key)
+    sighting = _sighting(*key)
+    if not (program := sighting.program):
+        is_first, sighting.is_first = sighting.is_first, False
+        if unplanned and is_first and (result := unplanned(constant, arrays, out, key[4:])) is not None:
+            return result
+        program = sighting.program = _program(*key)
     for owner, index, reach in program.reaches:
         owner.check_memory(arrays[index], addresses[index] + reach)
     if out is None:

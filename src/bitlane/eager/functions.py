@@ -25,7 +25,7 @@ def concat(arrays: Sequence[ArrayT], *, axis: int = 0, out: ArrayT | None = None
     if isinstance(arrays[0], QTensor):
         return _concat_packed(arrays, axis, out)  # type: ignore[return-value]
     joined = unplanned.concat(_concat, arrays, axis, out)
-    return call(_concat, axis, arrays, out) if joined is None else joined  # type: ignore[no-any-return]
+    return call(_concat, axis, arrays, out, None, unplanned.on_gpu) if joined is None else joined  # type: ignore[no-any-return]
 
 
 def copy(src: Any, dst: ArrayT) -> ArrayT:
@@ -36,7 +36,7 @@ def copy(src: Any, dst: ArrayT) -> ArrayT:
     if dst is None:
         raise BitlaneError("copy needs a destination array, not None")
     if unplanned.copy(_copy, src, dst) is None:
-        call(_copy, None, (src,), dst)
+        call(_copy, None, (src,), dst, None, unplanned.on_gpu)
     return dst
 
 

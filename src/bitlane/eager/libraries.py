@@ -46,9 +46,9 @@ class Library(ABC):
     @abstractmethod
     def to_numpy(self, array: Any) -> Array: ...
 
-    def host_view(self, array: Any) -> Any:
-        """The array as kernels/executor/copy.h reads it, or None unless it has memory on the host."""
-        return None
+    @abstractmethod
+    def native_view(self, array: Any, on_gpu: bool = False) -> Any:
+        """The array as kernels/executor/copy.h reads it, or None unless it has plain memory on that side."""
 
     def check_memory(self, array: Any, end: int) -> None:  # noqa: B027
         """Refuse an array whose memory stops before the address `end`."""
@@ -84,8 +84,8 @@ class NumPy(Library):
         self.inspect(array)
         return np.asarray(array)
 
-    def host_view(self, array: Array) -> Array:
-        return self.to_numpy(array)
+    def native_view(self, array: Array, on_gpu: bool = False) -> Array | None:
+        return None if on_gpu else self.to_numpy(array)
 
     def before_write(self, array: Array) -> None:
         if not array.flags.writeable:
@@ -119,8 +119,8 @@ class PyTorch(Library):
         except (RuntimeError, ValueError):
             raise _no_memory(array) from None
 
-    def host_view(self, array: Any) -> Any:
-        if not array.is_cpu or (array.requires_grad and self._torch.is_grad_enabled()):
+    def native_view(self, array: Any, on_gpu: bool = False) -> Any:
+        if array.is_cpu == on_gpu or (array.requires_grad and self._torch.is_grad_enabled()):
             return None
         try:
             theirs, storage = array.dtype, array.untyped_storage()
@@ -129,7 +129,7 @@ class PyTorch(Library):
             if (dtype := self._dtypes.get(theirs)) is None:
                 dtype = self._dtypes[theirs] = self.describe(theirs, (), (), HOST).dtype
             end = (start := storage.data_ptr()) and start + storage.nbytes()
-            return array.data_ptr(), end, dtype, dtype.itemsize, array.shape, array.stride()
+            return array.data_ptr(), end, dtype, (size := dtype.itemsize), array.shape, array.stride(), size
         except (RuntimeError, ValueError):
             return None
 
@@ -199,9 +199,9 @@ class PyTorchSubclass(PyTorch):
             raise _no_memory(array)
         return super().inspect(array)
 
-    def host_view(self, array: Any) -> Any:
+    def native_view(self, array: Any, on_gpu: bool = False) -> Any:
         self.inspect(array)
-        return super().host_view(array)
+        return super().native_view(array, on_gpu)
 
     def before_write(self, array: Any) -> None:
         raise BitlaneError(f"a {type(array).__name__} would not notice a write to its memory; give a plain tensor")
@@ -228,6 +228,11 @@ class CuPy(Library):
 
     def to_numpy(self, array: Any) -> Array:
         return np.asarray(array.get())
+
+    def native_view(self, array: Any, on_gpu: bool = False) -> Any:
+        if not on_gpu:
+            return None
+        return array.data.ptr, sys.maxsize, array.dtype, array.itemsize, array.shape, array.strides, 1
 
     def stream(self, array: Any) -> int:
         return int(self._cupy.cuda.get_current_stream(array.data.device_id).ptr)

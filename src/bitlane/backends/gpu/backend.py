@@ -1,5 +1,6 @@
 """A GPU with its kernels. Each driver derives from this."""
 
+from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
@@ -18,6 +19,10 @@ def _instances(steps: Iterable[Step]) -> set[Instance]:
 class GpuBackend(Gpu):
     kernels = (*copies.KERNELS, *mul_mat.KERNELS, *layers.KERNELS)
     loaded: LoadedKernels[Any]
+
+    @abstractmethod
+    def launch_once(self, kernel: Instance, blocks: int, threads: int, parameter: bytes, stream: int | None) -> None:
+        """Start a kernel of one parameter, with nothing linked."""
 
     def must_compile(self, steps: Iterable[Step]) -> bool:
         return not all(map(self.loaded.is_compiled, _instances(steps)))

@@ -13,7 +13,7 @@ from bitlane.backends.gpu.backend import GpuBackend
 from bitlane.backends.gpu.binding import Binding, Owner
 from bitlane.backends.gpu.blas import WORKSPACE_BYTES, Blas
 from bitlane.backends.gpu.compiler import Compiler, LoadedKernels
-from bitlane.backends.gpu.device import Gemm, Launch, Target
+from bitlane.backends.gpu.device import Gemm, Instance, Launch, Target
 from bitlane.backends.gpu.pinned import DriverBus
 from bitlane.backends.steps import Executable, Locate, Step, Words
 from bitlane.errors import OutOfMemory
@@ -106,6 +106,13 @@ class Driver(GpuBackend):
         self.compile(steps)
         launches = self.launches_type(self, steps, locate)
         return self._recorded(steps, lambda stream: launches.run((), stream)) if replayed else launches
+
+    def launch_once(self, kernel: Instance, blocks: int, threads: int, parameter: bytes, stream: int | None) -> None:
+        self.loaded.require((kernel,))
+        pointer, stream = ctypes.c_char_p(parameter), self.stream if stream is None else stream
+        geometry = blocks, 1, 1, threads, 1, 1, 0
+        with self:
+            self.api.LaunchKernel(self.loaded[kernel], *geometry, stream, ctypes.addressof(pointer), 0)
 
     def time_each(self, groups: Sequence[Sequence[Step]], locate: Locate) -> list[float]:
         """With events inside one graph, so that the host's pace does not show."""

@@ -24,6 +24,7 @@ api = Binding(
     "the HIP runtime reported {}; try again, or use --device cpu",
     EventCreate="EventCreateWithFlags",
     GraphInstantiate="GraphInstantiateWithFlags",
+    LaunchKernel="ModuleLaunchKernel",
     MemAlloc="Malloc",
     MemFree="Free",
     MemFreeHost="HostFree",
@@ -77,7 +78,7 @@ class _Launches(Launches):
                 if geometry is None:
                     device.blas(stream).run(function, stream, *(words[word] for word in arguments))
                 else:
-                    api.ModuleLaunchKernel(function, *geometry, stream, arguments, None)
+                    api.LaunchKernel(function, *geometry, stream, arguments, None)
 
 
 class _Choices(threading.local):

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from bitlane import _executor
 from bitlane._executor import instruction_sets
 from bitlane.backends import native
 from bitlane.backends.gpu.backend import GpuBackend
@@ -76,6 +77,11 @@ class GpuSim(GpuBackend):
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         self.compile(steps)
         return native.link_on_host(map(self._call, steps), locate, self._threads)
+
+    def launch_once(self, kernel: Instance, blocks: int, threads: int, parameter: bytes, stream: int | None) -> None:
+        self.loaded.require((kernel,))
+        words = [blocks, 1, 1, threads, 1, 1, 0, *memoryview(parameter).cast("Q")]
+        _executor.Executable([(self.loaded[kernel], blocks, 0)], words, [], self._threads).run((), None)
 
     def _call(self, step: Step) -> tuple[int, int, Sequence[Argument]]:
         if isinstance(step, Gemm):

@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include "executor/moves.h"
+#include "executor/gpu_moves.h"
 
 namespace bitlane {
 
@@ -23,7 +23,7 @@ class Copy {
   bool converts = false;
 
   // describers[its type] turns what is not a plain ndarray into one, or into (address, end of its memory, dtype,
-  // itemsize, shape, strides in elements), or into None.
+  // itemsize, shape, strides, the bytes that a stride counts), or into None.
   static std::optional<Copy> of(nb::handle sources, nb::handle describers) {
     Copy copy;
     copy.sources_ = nb::tuple(sources);
@@ -82,6 +82,23 @@ class Copy {
       if (joins) part.first += extents[axis_].size * extents[axis_].stride;
     }
     return READY;
+  }
+
+  // A list of (blocks, a table of `capacity` moves), or None if a move has no word.
+  nb::object gpu_tables(size_t capacity, i64 words_per_block) const {
+    nb::list tables;
+    std::vector<GpuMove> table;
+    i64 blocks = 0;
+    for (const Move& move : moves.all()) {
+      table.push_back(gpu_move(move, converts, arrays_.back().itemsize, arrays_[0].itemsize));
+      if (!table.back().word) return nb::none();
+      table.back().end_block = blocks += ceil_div(table.back().count, words_per_block);
+      if (table.size() < capacity && &move != &moves.all().back()) continue;
+      table.resize(capacity, GpuMove(table.back()));
+      tables.append(nb::make_tuple(std::exchange(blocks, 0), nb::bytes(table.data(), capacity * sizeof(GpuMove))));
+      table.clear();
+    }
+    return tables;
   }
 
   // Equal for the calls that one program serves, if their addresses are equal within `class_bits`.
@@ -151,14 +168,14 @@ class Copy {
   }
 
   nb::object read_tuple(nb::handle fields) {
-    enum { ADDRESS, END, DTYPE, ITEMSIZE, SHAPE, STRIDES };
+    enum { ADDRESS, END, DTYPE, ITEMSIZE, SHAPE, STRIDES, UNIT };
     const auto at = [](nb::handle tuple, i64 index) { return nb::handle(PyTuple_GetItem(tuple.ptr(), index)); };
     const auto number = [&](nb::handle tuple, i64 index) { return nb::cast<i64>(at(tuple, index)); };
     const nb::handle shape = at(fields, SHAPE), strides = at(fields, STRIDES);
-    const i64 itemsize = number(fields, ITEMSIZE), ndim = nb::len(shape);
+    const i64 itemsize = number(fields, ITEMSIZE), unit = number(fields, UNIT), ndim = nb::len(shape);
     if (ndim > MOST_DIMENSIONS) return {};
     arrays_.push_back({reinterpret_cast<u8*>(number(fields, ADDRESS)), itemsize, i64(extents_.size()), ndim});
-    for (i64 i = 0; i < ndim; ++i) extents_.push_back({number(shape, i), number(strides, i) * itemsize});
+    for (i64 i = 0; i < ndim; ++i) extents_.push_back({number(shape, i), number(strides, i) * unit});
     const View whole = view(arrays_.size() - 1);
     return whole.size() && i64(whole.span().second) > number(fields, END) ? nb::object()
                                                                           : nb::borrow(at(fields, DTYPE));

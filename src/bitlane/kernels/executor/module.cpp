@@ -129,6 +129,7 @@ NB_MODULE(_executor, module) {
       .def_static("of", &Copy::of)
       .def("join", &Copy::join)
       .def("aim", &Copy::aim)
+      .def("gpu_tables", &Copy::gpu_tables)
       .def("layout", &Copy::layout)
       .def("addresses", &Copy::addresses)
       .def("run", run_copy)

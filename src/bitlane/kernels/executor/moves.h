@@ -64,6 +64,8 @@ class Moves {
   std::vector<u64> words{0};
   i64 bytes = 0, runs = 0;
 
+  std::span<const Move> all() const { return {reinterpret_cast<const Move*>(words.data() + 1), size_t(words[0])}; }
+
   void reserve(size_t moves) { words.reserve(moves * MOVE_WORDS + ROOM_FOR_ARGUMENTS); }
 
   // For views of equally many elements. False if their shapes have no common refinement.

@@ -5,7 +5,6 @@
 
 namespace bitlane {
 
-constexpr i64 WIDEST_WORD = 16;
 // Shuffles that stay within 16-byte lanes are the cheap ones, so a transpose works on squares of that side.
 constexpr int SQUARE_BYTES = 16;
 

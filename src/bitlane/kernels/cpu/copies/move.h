@@ -6,6 +6,7 @@
 namespace bitlane {
 
 constexpr int MOST_AXES = 8;
+constexpr i64 WIDEST_WORD = 16;
 
 struct Axis {
   i64 size, to_stride, from_stride;  // strides in bytes
