@@ -9,7 +9,8 @@ from bitlane.tensor import F32, U8, Tensor, round_up
 
 WARP_ROWS = 16  # of a state, in the recurrent kernel
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
-WIDE = (4, 2)
+WIDE = (2, 3)  # columns of a lane, and blocks of a multiprocessor
+FEW_STATES = 64  # up to which each block has a multiprocessor nearly to itself
 CHUNK, PREPARE_WARPS, MOST_STAGES = 32, 4, 4
 
 
@@ -35,7 +36,7 @@ def _gate_recurrent(node: ops.DeltaRule, device: Gpu) -> Refusal | None:
 def _recurrent_shape(size: int, states: int, device: Gpu) -> tuple[int, int]:
     """A lane's columns, and the blocks of a multiprocessor. Few states need many blocks, and many need wide loads."""
     is_wide = size == LARGEST_CHUNKED_HEAD and states >= device.target.multiprocessors
-    return WIDE if is_wide else (1, 1)
+    return WIDE if is_wide else (1, 1 if states <= FEW_STATES else 4)
 
 
 def _plan_recurrent(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
