@@ -76,7 +76,8 @@ def public(model: Model, test: Test, repetitions: int) -> Result:
         if test.n_gen:
             whole, tokens = timed_call(model, test.n_parallel, length, 1 + test.n_gen)
         rates.append(test.n_parallel * test.n_gen / (whole - first) if test.n_gen else length / first)
-    return Result(rates, tokens, model._runner.logits_of_choice(test.n_parallel - 1), 0)
+    runner = model._runner  # The last sequence ends last, perhaps with few others left.
+    return Result(rates, tokens, runner.logits_of_choice(runner.choices - 1), 0)
 
 
 def bitlane(args: argparse.Namespace, model: Model) -> dict[tuple[Test, str], Result]:

@@ -78,6 +78,7 @@ class Runner:
         self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.decode_rows)
         self._words: list[int] = []  # of the latest batch
         self._step = Step(Family.DECODE)  # which it is of
+        self.choices = 0  # the rows of the latest head
 
     def _allocate(self) -> None:
         load_weights(self.needs, self.budget)
@@ -147,6 +148,7 @@ class Runner:
         """Start on the tokens that follow these rows of the latest step."""
         if rows:
             self._run_head(rows, draws)
+            self.choices = len(rows)
         self._mailbox.post()
 
     def chosen(self) -> list[int]:
