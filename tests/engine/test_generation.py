@@ -26,14 +26,14 @@ def text(model, tokens, **options):
 def test_greedy_generation_follows_the_logits(endless, prompt, kind, real_device, options, on_host):
     model, generated = endless(kind, real_device), []
     for _ in range(12):
-        scores, counts = model.logits(prompt(9) + generated)[-1], np.bincount(generated, minlength=320)
+        scores, counts = model.logits(prompt(20) + generated)[-1], np.bincount(generated, minlength=320)
         penalty = np.where(counts, options.get("repeat_penalty", 1), 1)
         scores = np.where(scores > 0, scores / penalty, scores * penalty)
         scores -= (counts > 0) * options.get("presence_penalty", 0) + counts * options.get("frequency_penalty", 0)
         for token, bias in options.get("logit_bias", {}).items():
             scores[token] += bias
         generated.append(int(scores.argmax()))
-    reply = model.generate(prompt(9), max_tokens=12, temperature=0, logprobs=0 if on_host else None, **options)
+    reply = model.generate(prompt(20), max_tokens=12, temperature=0, logprobs=0 if on_host else None, **options)
     assert reply.token_ids == generated
     assert reply.text == b"".join(map(model._tokenizer.token_bytes, generated)).decode(errors="replace")
 

@@ -35,6 +35,7 @@ MODELS = [Path(__file__).parents[1] / "data" / f"{name}.gguf" for name in NAMES]
 CASES = [
     layers.add_low_rank(9, {64: 16}),
     layers.layer_norm(1, 64),
+    layers.take(9),
     layers.clamped_swiglu(1, 32, biases=True),
     layers.selective_heads(one(40), 2, 64, 128, 1),
     layers.attention(one(1), 4, 1, 512),
