@@ -22,9 +22,7 @@ FIRST, SECOND, CPU = map(open_device, ("gpu-sim:0", "gpu-sim:1", "cpu"))
 @pytest.fixture
 def fitted(data):
     def budget(name, device="gpu-sim", **given):
-        settings = Settings(
-            **{"device": device, "context": 256, "micro_batch": 4, "parallel": 1, "op_offload": True, **given}
-        )
+        settings = Settings(**{"device": device, "context": 256, "micro_batch": 4, "parallel": 1, **given})
         return fit(wanted_budget(bl.read_gguf(data / f"{name}.gguf"), settings), settings)
 
     return budget
@@ -79,7 +77,7 @@ def test_a_model_that_spills_gets_a_long_context(fitted, monkeypatch):
 
 
 def test_no_more_is_held_than_the_cap(load, fitted, expected, monkeypatch):
-    settings, held, allocate = {"context": 256, "micro_batch": 37, "op_offload": True}, [], FIRST.allocate
+    settings, held, allocate = {"context": 256, "micro_batch": 37}, [], FIRST.allocate
     cap = fitted("qwen35moe", gpu_layers=2, n_cpu_moe=4, **settings, **LEAST).bytes_on(FIRST)
     monkeypatch.setattr(FIRST, "allocate", lambda *given: held.append(allocate(*given)) or held[-1])
     model = load("qwen35moe", FIRST, gpu_memory=cap, **settings)
@@ -102,7 +100,7 @@ def test_layers_are_split_by_the_room(fitted, monkeypatch):
 def test_auto_takes_further_gpus_before_the_cpu(data, fitted, monkeypatch):
     monkeypatch.setattr("bitlane.engine.fit.further_gpus", lambda first: iter([SECOND, open_device("gpu-sim:2")]))
     whole = fitted("llama")
-    settings = Settings(context=256, parallel=1, op_offload=True)
+    settings = Settings(context=256, parallel=1)
     assert fit(whole, settings).gpus == (FIRST,)
     split = fit(whole, replace(settings, gpu_memory=whole.bytes_on(FIRST) * 9 // 10))
     assert split.gpus == (FIRST, SECOND) and not uses_on(CPU, split)

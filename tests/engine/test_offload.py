@@ -12,7 +12,7 @@ from bitlane.harness.check import nmse
 from bitlane.harness.explain import explain, summary_lines
 from bitlane.ops import Family
 
-SMALL = {"strict": True, "micro_batch": 37, "context": 256, "op_offload": True}
+SMALL = {"strict": True, "micro_batch": 37, "context": 256}
 
 
 @pytest.mark.parametrize(
@@ -31,7 +31,7 @@ def test_a_streamed_prompt_has_the_bits_that_the_gpu_alone_gives(load, expected,
 
 def test_without_streaming_the_cpu_reads_its_layers(load, expected, gpu):
     tokens, logits = (whole[:9] for whole in expected("qwen35"))
-    model = load("qwen35", gpu, **SMALL | {"op_offload": False}, gpu_layers=2)
+    model = load("qwen35", gpu, **SMALL, gpu_layers=2, op_offload=False)
     assert nmse(model.logits(tokens), logits) < 1e-4
     assert [(graph["splits"], graph["streamed_bytes"]) for graph in explain(model._runner).values()] == [(2, 0)] * 2
 

@@ -60,7 +60,7 @@ def test_streamed_weights_and_two_gpus_with_more_or_less_pinned_memory(data):
         options = ["-m", data / "llama.gguf", "--strict", "-ub", "1", "-c", "64", "-t", "1", "--temp", "0", "-n", "4"]
         return bitlane("run", *options, "-no-cnv", "-p", "abc", *flags, gpus="gfx1201,gfx1201", **variables)
 
-    split = ["--device", "hip:0,hip:1", "-ngl", "2", "-ts", "1,1", "--op-offload"]
+    split = ["--device", "hip:0,hip:1", "-ngl", "2", "-ts", "1,1"]
     plain, pinned, refused = reply("--device", "cpu"), reply(*split), reply(*split, PINNABLE="0")
     assert pinned.returncode == 0 and pinned.stdout == plain.stdout != ""
     assert "would not pin all" in refused.stderr and re.search(

@@ -94,7 +94,7 @@ def test_no_fusion_is_lost_and_nothing_leaves_the_gpu(data, name, gpu):
 @pytest.mark.parametrize("where", ["gpu-sim:0,gpu-sim:1", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_kernels_give_them_on_several_devices(data, expected, name, where):
     """Each GPU has a layer or two, and streams the CPU's weights for a prompt."""
-    split = {"gpu_layers": 2, "n_cpu_moe": 99, "op_offload": True, "tensor_split": [1] * len(where.split(","))}
+    split = {"gpu_layers": 2, "n_cpu_moe": 99, "tensor_split": [1] * len(where.split(","))}
     runner = runner_of(data / f"{name}.gguf", where, micro_batch=150, parallel=3, **split)
     assert_right_together(runner, expected, PLACES if where == "cuda" else [(3, 4)])
 
@@ -105,9 +105,7 @@ def test_a_short_prompt_takes_only_its_experts_from_the_host(draft, expected, na
     model.tensors |= {n: gguf.quantize(model.tensors[n], gguf.GGMLQuantizationType.Q8_0) for n in model.named("_exps")}
     monkeypatch.setattr(gpu.bus, "copy", None)
     path = model.save()
-    split, whole = (
-        Model(runner_of(path, gpu, micro_batch=3, parallel=1, n_cpu_moe=n, op_offload=True)) for n in (4, 0)
-    )
+    split, whole = (Model(runner_of(path, gpu, micro_batch=3, parallel=1, n_cpu_moe=n)) for n in (4, 0))
     np.testing.assert_array_equal(split.logits(expected[0][:6]), whole.logits(expected[0][:6]))
 
 

@@ -341,8 +341,8 @@ def load(
     anything that was read before, as others do. `lora` is a GGUF adapter, or a dict from such files to their scales.
 
     `gpu_memory` caps what is taken of each GPU, in bytes or as in "12GiB". `device="cuda:0,cuda:1"` splits the layers,
-    by the free memory or in the shares of `tensor_split`. `cache_type="q8_0"` nearly halves the cache. With
-    `op_offload`, the CPU's weights are streamed to the GPU for prompts.
+    by the free memory or in the shares of `tensor_split`. `cache_type="q8_0"` nearly halves the cache. The CPU's
+    weights are streamed to the GPU for prompts, unless `op_offload` is false.
 
     `draft` is a drafter's file or hub id, "ngram" or None; by default it is the file's own MTP block, if any. A draft's
     length adapts, unless `draft_max` fixes it. DSpark ends one where its confidence is under `draft_confidence`.

@@ -36,7 +36,7 @@ class Settings:
     n_cpu_moe: int = 0
     gpu_memory: int | str | None = None  # on each GPU
     tensor_split: Sequence[float] | None = None
-    op_offload: bool = False  # a GPU takes the CPU's weights for prompts
+    op_offload: bool = True  # a GPU takes the CPU's weights for prompts
     parallel: int | None = None
     repeatable: bool = True
     cache_type: str | Sequence[str] = "f16"  # or that of the keys, and that of the values
