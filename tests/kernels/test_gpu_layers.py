@@ -79,7 +79,7 @@ class Shapes(Inputs):
 
 
 class Bare(Layout):
-    def cache(self, on, heads, size):
+    def cache(self, on, heads, size, *_, **__):
         return on.normal(self.pages, heads, PAGE, size, dtype=F16)
 
 
@@ -105,9 +105,9 @@ def test_attention_takes_no_more_scratch_as_the_context_grows(tokens):
     ("case", "reason"),
     [
         (layers.attention(one(1), 2, 1, 40), "multiple of 16"),
-        (layers.attention(one(1), 2, 1, 512), "up to 256"),
+        (layers.attention(one(1), 2, 1, 528), "up to 512"),
         (layers.delta_rule(one(9), 1, 1, 48), "multiple of 32"),
-        (layers.selective_scan(one(1), 8, 12), "power of two"),
+        (layers.selective_scan(one(1), 8, 10), "multiple of 4"),
         (layers.causal_conv(one(2), 8, 17, bias=False, silu=False), "width"),
         (layers.route(1, 64, 33), "more than 32"),
     ],

@@ -12,6 +12,7 @@ import pytest
 
 from bitlane.backends import native, open_device
 from bitlane.backends.gpu.device import Launch
+from bitlane.backends.gpu.relayout import relayout
 from bitlane.backends.hexagon.copies import Entry
 from bitlane.backends.signatures import check_arguments, signature_of
 from bitlane.backends.steps import Location
@@ -140,7 +141,10 @@ def test_every_cpu_entry_is_checked():
 
 
 def test_every_gpu_source_is_checked():
-    folder, steps = native.KERNEL_SOURCES / "gpu", checked_steps(open_device("gpu-sim"))
+    gpu, cpu = open_device("gpu-sim"), open_device("cpu")
+    weight = gpu.pack(weight_type("Q4_0"), np.zeros((1, 18), np.uint8))
+    gpu.link(streamed := relayout(gpu, cpu, weight, X), nowhere)
+    folder, steps = native.KERNEL_SOURCES / "gpu", checked_steps(gpu) + streamed
     assert {folder / step.kernel.source for step in steps if isinstance(step, Launch)} == set(folder.rglob("*.cu"))
 
 
