@@ -25,20 +25,13 @@ class Dialogue:
         self._syntax, self._is_taught = syntax or Hermes(), syntax is None
         self._template, self._tokenizer = template, tokenizer.printing(*self._syntax.tags)
 
-    def turn(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        toolbox: Toolbox,
-        *,
-        thinking: bool | None = None,
-        variables: Mapping[str, Any] | None = None,
-        limit: int | None = None,
-    ) -> Turn:
+    def turn(self, messages: Sequence[Mapping[str, Any]], toolbox: Toolbox, **rendering: Any) -> Turn:
+        """`rendering` is the options of `ChatTemplate.encode`, but for the tools."""
         checked = [_with_reasoning(message) for message in checked_messages(messages)]
         tools, shown = toolbox.definitions, self._with_old_calls(checked, bool(toolbox.definitions))
         if tools and self._is_taught:
             tools, shown = [], old_calls.taught(shown, tools)
-        prompt = self._template.encode(shown, thinking=thinking, tools=tools or None, variables=variables, limit=limit)
+        prompt = self._template.encode(shown, tools=tools or None, **rendering)
         return Turn(prompt, self._tokenizer, self._syntax, self._thought(checked[-1], prompt), toolbox)
 
     def _with_old_calls(self, messages: list[Message], has_tools: bool) -> list[Message]:
@@ -75,21 +68,14 @@ class GemmaDialogue(Dialogue):
 class HarmonyDialogue(Dialogue):
     """gpt-oss always thinks, and its template refuses much that clients send."""
 
-    def turn(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        toolbox: Toolbox,
-        *,
-        thinking: bool | None = None,
-        variables: Mapping[str, Any] | None = None,
-        limit: int | None = None,
-    ) -> Turn:
+    def turn(self, messages: Sequence[Mapping[str, Any]], toolbox: Toolbox, **rendering: Any) -> Turn:
+        thinking, variables = rendering.get("thinking"), rendering.get("variables")
         if isinstance(variables, Mapping) and "reasoning_effort" in variables:
             effort = str(variables["reasoning_effort"])
-            variables = {**variables, "reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
+            rendering["variables"] = {**variables, "reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
         described = [each | {"function": {"description": ""} | each["function"]} for each in toolbox.definitions]
         toolbox = replace(toolbox, definitions=described)
-        turn = super().turn(messages, toolbox, thinking=thinking, variables=variables, limit=limit)
+        turn = super().turn(messages, toolbox, **rendering)
         wants_thought = (variables or {}).get(THINKING_SWITCH) if thinking is None else thinking
         if wants_thought is False and turn.thought is Thought.POSSIBLE:
             empty_thought = self._tokenizer.encode("".join(self._syntax.thought_tags), add_bos=False)
