@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from bitlane.text.defaults import sampling_defaults
+from bitlane.text.sampling import Sampler, Sampling
 
 
 def defaults(**keys):
@@ -21,3 +22,10 @@ def test_keys_become_options(caplog):
 def test_what_is_not_followed_is_named(caplog, key, value):
     assert defaults(**{key: value}) == {}
     assert f"general.sampling.{key}" in caplog.text
+
+
+def test_a_suppressed_token_is_never_drawn(byte_level):
+    options = sampling_defaults(byte_level(suppress_tokens=[3, 2, -1, 9999]))
+    sampler = Sampler(Sampling(**options, temperature=0, logit_bias={2: 100}, presence_penalty=0.5))
+    sampler.advance(0)
+    assert sampler.draw(0).choose(np.arange(4, dtype=np.float32)) == 1

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from bitlane.text.tokens import TokenList
+
 PREFIX = "general.sampling."
 # For each key, our option and its greatest value. As in llama.cpp, a value out of range means the nearest one.
 _OPTIONS = {
@@ -24,7 +26,7 @@ log = logging.getLogger("bitlane")
 
 
 def sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's values, as options of `generate`. One warning names those that Bitlane cannot follow."""
+    """The file's values, as fields of `Sampling`. One warning names those that Bitlane cannot follow."""
     given = {key.removeprefix(PREFIX): value for key, value in metadata.items() if key.startswith(PREFIX)}
     defaults: dict[str, Any] = {}
     unused = []
@@ -37,6 +39,8 @@ def sampling_defaults(metadata: Mapping[str, Any]) -> dict[str, Any]:
             unused.append(f"{PREFIX}{key:.40} = {value!r:.60}")
     if unused:
         log.warning(f"the model's file asks for {', '.join(unused)}, which Bitlane does not follow")
+    if "tokenizer.ggml.suppress_tokens" in metadata:
+        defaults["suppressed"] = TokenList(metadata).listed("suppress_tokens")
     return defaults
 
 

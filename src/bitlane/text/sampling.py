@@ -44,6 +44,7 @@ class Sampling:
     logit_bias: Mapping[int, float] | None = None
     seed: int | None = None
     logprobs: int | None = None  # how many alternatives
+    suppressed: frozenset[int] = frozenset()  # the file forbids these, whatever their bias
 
     def __post_init__(self) -> None:
         _require_number("temperature", self.temperature, 0, LARGEST)
@@ -84,6 +85,7 @@ class Sampler:
         self._filters = (1, 1.0, 0.0, 1.0) if options.is_greedy else filters
         self._penalizes = bool(options.presence_penalty or options.frequency_penalty or options.repeat_penalty != 1)
         self._biases = {int(token): float(bias) for token, bias in (options.logit_bias or {}).items()}
+        self._biases |= dict.fromkeys(options.suppressed, -math.inf)
         self._adjustments = np.array([(token, 1, bias) for token, bias in self._biases.items()], ADJUSTMENT)
         self._places = {token: place for place, token in enumerate(self._biases)}  # among the adjustments
         self._counts: dict[int, int] = {}
