@@ -11,6 +11,7 @@ from bitlane.text.tokenizer import Tokenizer
 
 RAISE = "{{ raise_exception('No') }}"
 FIRST_ONLY = "m.role in ['user', 'assistant'] or (m.role == 'system' and loop.first)"
+BY_TURNS = "(m.role == 'user') == loop.index is odd"
 PAIRS = (
     "{% for c in m.tool_calls %}{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endfor %}{% endfor %}"
 )
@@ -51,7 +52,11 @@ def prompt(tokenizer):
         (template(FIRST_ONLY, RAISE), "suadu", "s(0)u(1)a(2)u(3)u(4)a("),
         (template(FIRST_ONLY), "uat", "u(0)a(1)u(2)a("),
         (template("m.role != 'system'"), "su", "u(0\n\n1)a("),
-        (template("(m.role == 'user') == loop.index is odd", RAISE), "suadu", "u(0\n\n1)a(2)u(3\n\n4)a("),
+        (template(BY_TURNS, RAISE), "suadu", "u(0\n\n1)a(2)u(3\n\n4)a("),
+        (template(BY_TURNS, RAISE), "uuaau", "u(0\n\n1)a(2\n\n3)u(4)a("),
+        (template(BY_TURNS, RAISE), "au", "u()a(0)u(1)a("),
+        (template(), "auuaau", "a(0)u(1)u(2)a(3)a(4)u(5)a("),
+        (template("loop.first or m.role + loop.previtem.role != 'usertool'", RAISE), "uatu", "u(0)a(1)t(2\n\n3)a("),
     ],
 )
 def test_no_message_is_lost(prompt, source, roles, expected):
@@ -72,6 +77,31 @@ def test_arguments_become_a_mapping(prompt, arguments, expected):
 def test_a_template_that_pastes_arguments_gets_json(prompt, pasted):
     source = template(turn="{% for c in m.tool_calls %}{{ " + pasted + " }}{% endfor %}")
     assert prompt(source, calling({"k": True})) == 'a({"k": true})a('
+
+
+@pytest.mark.parametrize(
+    ("asking", "expected"),
+    [
+        ({"function_call": {"name": "f", "arguments": '{"k": 7}'}}, 'f{"k": 7}'),
+        ({"tool_calls": [{"name": "f", "arguments": '{"k": 7}'}]}, 'f{"k": 7}'),
+        ({"tool_calls": [{"function": {"name": "f"}}]}, "f{}"),
+    ],
+)
+def test_other_forms_of_a_call(prompt, asking, expected):
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}"
+    messages = [{"role": "assistant", **asking}, {"role": "function", "name": "f", "content": "yes"}]
+    assert prompt(template(turn=calls + "{{ m.content }}"), messages) == f"a({expected})t(yes)a("
+
+
+@pytest.mark.parametrize(("result", "text"), [({"é": True}, '{"é": true}'), ([1, 2], "[1, 2]"), (0, "0"), (None, "")])
+def test_a_result_may_be_any_data(prompt, result, text):
+    assert prompt(template(), [{"role": "tool", "content": result}]) == f"t({text})a("
+
+
+@pytest.mark.parametrize(("content", "cause"), [(b"Hi", "decode"), ([{"type": "image_url"}], "not text")])
+def test_content_that_is_no_text_is_refused(prompt, content, cause):
+    with pytest.raises(BitlaneError, match=cause):
+        prompt(template(), [{"role": "tool", "content": content}])
 
 
 def test_a_client_librarys_objects(prompt):

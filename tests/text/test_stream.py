@@ -54,3 +54,7 @@ def test_stop_strings_with_control_tokens(tokenizer, reply, stop, shown, stopped
 
 def test_a_control_token_that_is_spelled_out_stops_too(tokenizer):
     assert "".join(map(TextStream(tokenizer, "<s>").push, b"a<s>b")) == "a"
+
+
+def test_none_is_no_stop(tokenizer):
+    assert TextStream(tokenizer, None).push(ord("a")) == "a"

@@ -9,7 +9,8 @@ from bitlane.errors import BitlaneError
 
 Message = dict[str, Any]
 
-ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+RESULT_ROLES = ("tool", "ipython")
+ROLES = ("system", "developer", "user", "assistant", *RESULT_ROLES)
 
 
 def checked_messages(messages: object) -> list[Message]:
@@ -25,6 +26,8 @@ def plain_data(value: Any, depth: int = 64) -> Any:
         raise BitlaneError("a message or tool is nested more than 64 deep, or holds itself; give plain JSON data")
     if value is None or isinstance(value, str | int | float):
         return value
+    if isinstance(value, bytes | bytearray):
+        raise BitlaneError(f"a message or tool holds the bytes {value!r:.40}; decode them to a str")
     if isinstance(value, Mapping):
         return {key if isinstance(key, str) else str(key): plain_data(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -41,24 +44,33 @@ def _checked(message: object, name: str) -> Message:
         raise BitlaneError(f'{name} is a {type(message).__name__}; give a dict with "role" and "content"')
     # Templates test whether a key is there, not whether it has a value.
     message = {key: value for key, value in message.items() if value is not None and (key, value) != ("tool_calls", [])}
+    if "function_call" in message:  # OpenAI's older form of a call, whose result has the role "function"
+        message.setdefault("tool_calls", [{"type": "function", "function": message.pop("function_call")}])
+    if message.get("role") == "function":
+        message["role"] = "tool"
     if (role := message.get("role")) not in ROLES:
         raise BitlaneError(f"{name} has the role {role!r:.40}; give one of {', '.join(ROLES)}")
-    content = message.get("content", "" if role == "assistant" or "tool_calls" in message else None)
+    is_result = role in RESULT_ROLES
+    content = message.get("content", "" if role == "assistant" or is_result or "tool_calls" in message else None)
     parts: list[Any] = content if isinstance(content, list) else [{"text": content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise BitlaneError(f'the "content" of {name} is not text; give a str, or a list of text parts')
+        if not is_result or any(isinstance(part, dict) and "type" in part for part in parts):
+            raise BitlaneError(f'the "content" of {name} is not text; give a str, or a list of text parts')
+        parts = [{"text": json.dumps(content, ensure_ascii=False)}]  # what a function returned
     calls = message.get("tool_calls", [])
     if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
         raise BitlaneError(f'the "tool_calls" of {name} are {calls!r:.40}; give a list of dicts')
+    for call in calls:
+        if "function" not in call and "name" in call:  # templates differ on where they look
+            call["arguments"] = _as_mapping(call.get("arguments"))
+            call |= {"type": "function", "function": {key: call[key] for key in ("name", "arguments")}}
     for function in functions_called(message):
-        function["arguments"] = _as_mapping(function["arguments"])
+        function["arguments"] = _as_mapping(function.get("arguments"))
     return {**message, "content": "".join(part["text"] for part in parts)}
 
 
 def functions_called(message: Message) -> list[dict[str, Any]]:
-    """The parts of the message that have "arguments"."""
-    functions = (call.get("function", call) for call in message.get("tool_calls", ()))
-    return [function for function in functions if isinstance(function, dict) and "arguments" in function]
+    return [call["function"] for call in message.get("tool_calls", ()) if isinstance(call.get("function"), dict)]
 
 
 def _as_mapping(arguments: Any) -> dict[str, Any]:

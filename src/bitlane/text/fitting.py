@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from itertools import takewhile
 
-from bitlane.text.client_messages import Message, functions_called
+from bitlane.text.client_messages import RESULT_ROLES, Message, functions_called
 from bitlane.text.sandbox import TemplateRefusal
 
 _CALL_ID = "call12345"  # Mistral's templates want nine letters and digits
@@ -28,7 +28,7 @@ class Fitter:
             leading = [_joined(leading)]
         # Mistral's templates put the system message in the last turn, if that is a user's.
         ending = () if messages[-1]["role"] == "user" else ("assistant",)
-        fitted: list[Message] = []
+        turns: list[list[Message]] = []
         was_recast = False
         for index, message in enumerate([*leading, *rest]):
             role = message["role"]
@@ -38,14 +38,29 @@ class Fitter:
                 before = (*["system"][: len(leading)], "user", "assistant")
                 is_recast = self._loses(*((role, "user", *ending) if index < len(leading) else (*before, role, "user")))
             else:
-                is_recast = role in ("tool", "ipython") and self._drops_results(role)
+                is_recast = role in RESULT_ROLES and self._drops_results(role)
             message = {**message, "role": "user" if is_recast else role}
-            follows_user = bool(fitted) and fitted[-1]["role"] == message["role"] == "user"
-            if follows_user and (is_recast or was_recast) and (index <= len(leading) or self._loses("user", "user")):
-                message = _joined([fitted.pop(), message])
-            fitted.append(message)
+            opens = index == len(leading) and not was_recast
+            if opens and role == "assistant" and self._loses("assistant", "user"):  # a greeting
+                turns.append([{"role": "user", "content": ""}])
+            leads_question = was_recast and index <= len(leading) and message["role"] == "user"
+            if leads_question or (turns and self._must_join(turns[-1], message["role"])):
+                turns[-1].append(message)
+            else:
+                turns.append([message])
             was_recast = is_recast
-        return fitted
+        return [*map(_joined, turns)]
+
+    def _must_join(self, turn: list[Message], role: str) -> bool:
+        """Some templates want the user and the assistant to speak by turns, and a result to be answered."""
+        match turn[0]["role"], role:
+            case "user", "user":
+                return self._loses("user", "user")
+            case "assistant", "assistant":
+                return "tool_calls" not in turn[-1] and self._loses("user", "assistant", "assistant", "user")
+            case "tool", "user":
+                return self._trial("user", "call", "tool", "user") is None and bool(self._trial("user", "call", "tool"))
+        return False
 
     def _fit_arguments(self, messages: list[Message]) -> None:
         """A few templates paste the arguments in as they are, and so want JSON text."""
@@ -74,7 +89,7 @@ def _trial(render: Callable[[list[Message]], str], *roles: str) -> str | None:
             function = {"name": "f", "arguments": '{"key": 1}' if role == "call as text" else {"key": 1}}
             call = {"id": _CALL_ID, "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
-        more = {"tool_call_id": _CALL_ID, "name": "f"} if role in ("tool", "ipython") else {}
+        more = {"tool_call_id": _CALL_ID, "name": "f"} if role in RESULT_ROLES else {}
         return {"role": role, "content": _text(index), **more}
 
     try:
@@ -92,4 +107,4 @@ def _has_all(prompt: str | None, count: int) -> bool:
 
 
 def _joined(messages: list[Message]) -> Message:
-    return {**messages[0], "content": "\n\n".join(message["content"] for message in messages)}
+    return messages[-1] | messages[0] | {"content": "\n\n".join(filter(None, (m["content"] for m in messages)))}

@@ -14,7 +14,8 @@ _WITHOUT_STAND_INS = dict.fromkeys(_STAND_INS)
 class TextStream:
     """Holds back the bytes of an unfinished character, and text that may yet become a stop string."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Iterable[str] | None = None) -> None:
+        stop = () if stop is None else stop
         stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
         if not all(isinstance(text, str) and text for text in stops):
             raise BitlaneError(f"stop is {stop!r:.80}; give strings that are not empty")
