@@ -96,6 +96,17 @@ def test_the_only_model_needs_no_quant(hub):
     assert resolve_model("owner/repo").match(SHARDS[0])
 
 
+@pytest.mark.parametrize("other", ["m-mtp-{}", "m-it-assistant-{}", "m-LoRA-{}", "m-imatrix"])
+@pytest.mark.parametrize(("quant", "of_other"), [(":Q8_0", "Q8_0"), ("", "Q4_K_M")])
+def test_what_may_be_a_companion_is_chosen_last(hub, other, quant, of_other):
+    other = other.format(of_other) + ".gguf"
+    hub.files = dict.fromkeys([other, "m-Q8_0.gguf"], b"")
+    assert resolve_model(f"owner/repo{quant}").name == "m-Q8_0.gguf"
+    assert resolve_model("owner/repo", drafter=True).name == other
+    del hub.files["m-Q8_0.gguf"]
+    assert resolve_model("owner/repo").name == other
+
+
 def test_lists_the_choices(hub):
     everything = ", ".join(sorted([SHARDS[0], *SINGLES]))
     assert refusal("owner/repo:Q4_K").endswith(f"one of: {everything}")

@@ -16,8 +16,9 @@ DEFAULT_CONVERSION, DEFAULT_QUANT = "Q8_0", "Q4_K_M"
 
 # What is published beside the models: projectors and importance matrices, and drafters.
 _COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|\.imatrix\.gguf$", re.IGNORECASE)
-# A whole model with its prediction block has MTP further on in its name.
 _DRAFTER = re.compile(r"(^|/)mtp[-_./]|(?<![a-z])(dflash|dspark|eagle-?3|draft(er)?s?)(?![a-z])", re.IGNORECASE)
+# A model may have these in its name too, as when it holds its prediction block, so such a file is only chosen last.
+_DOUBTFUL = re.compile(r"(?<![a-z])(mtp|assistant|lora|adapter|imatrix)(?![a-z])", re.IGNORECASE)
 
 log = logging.getLogger("bitlane")
 
@@ -84,13 +85,18 @@ def _choose(repository: Repository, quant: str, drafter: bool) -> str:
     models = sorted({shard_names(name)[0] for name in files if not _COMPANION.search(name)})
     # In a repository of drafters alone, one of them is meant. Loading it as the model is refused.
     models = [name for name in models if bool(_DRAFTER.search(name)) == drafter] or models
-    matches = _with_word(models, quant) if quant else _with_word(models, DEFAULT_QUANT) or models
+    likeliest = [name for name in models if bool(_DOUBTFUL.search(name)) == drafter]
+    matches = _matching(likeliest, quant) or _matching(models, quant)
     if len(matches) == 1:
         return matches[0]
     cause = f"{len(matches) or 'no'} models" + (f" that match {quant!r}" if quant else "")
     choices = ", ".join(matches or models or files)
     remedy = repository.remedy(f"give {repository.id}:QUANT or {repository.id}:FILE for one of: {choices}")
     raise BitlaneError(f"{repository} has {cause}; {remedy}")
+
+
+def _matching(names: list[str], quant: str) -> list[str]:
+    return _with_word(names, quant) if quant else _with_word(names, DEFAULT_QUANT) or names
 
 
 def _with_word(names: list[str], word: str) -> list[str]:
