@@ -13,6 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from bitlane.errors import BitlaneError
 from bitlane.files.convert import convert
 from bitlane.files.gguf_file import read_gguf
+from bitlane.text.defaults import sampling_defaults
 from bitlane.text.tokenizer import Tokenizer as GgufTokenizer
 
 SAMPLE = "the cat's 12345 mats, é😀\n"
@@ -105,6 +106,26 @@ def test_a_reply_ends_where_transformers_ends_it(checkpoint, out, in_generation_
     (checkpoint.save() / "generation_config.json").write_text(json.dumps({"eos_token_id": in_generation_config}))
     tokenizer = GgufTokenizer.from_metadata(converted(checkpoint.folder, out).metadata)
     assert (tokenizer.eos_id, tokenizer.end_ids) == (1, ends)
+
+
+def test_the_way_to_sample_is_kept(checkpoint, out):
+    config = {"temperature": 0.6, "top_k": 20, "top_p": 1, "repetition_penalty": 1.1, "suppress_tokens": [5, 7]}
+    (checkpoint.save() / "generation_config.json").write_text(json.dumps(config))
+    expected = {"temperature": 0.6, "top_k": 20, "top_p": 1, "repeat_penalty": 1.1, "suppressed": {5, 7}}
+    assert sampling_defaults(converted(checkpoint.folder, out).metadata) == expected
+
+
+@pytest.mark.parametrize("settings", [{"eos_token": "at"}, {"additional_special_tokens": ["at"]}])
+def test_a_token_that_only_the_settings_make_special(checkpoint, out, settings):
+    (checkpoint.save() / "tokenizer_config.json").write_text(json.dumps(settings))
+    ids = GgufTokenizer.from_metadata(converted(checkpoint.folder, out).metadata).encode(" cat")
+    assert ids == [*checkpoint.tokenizer.encode(" c").ids, checkpoint.tokenizer.token_to_id("at")]
+
+
+def test_the_single_file_wins_over_shards_left_beside_it(checkpoint, out):
+    checkpoint.save(shards=2)
+    checkpoint.tensors["model.norm.weight"] = np.full(64, 3)
+    assert (values(converted(checkpoint.save(), out).stored["output_norm.weight"]) == 3).all()
 
 
 @pytest.mark.parametrize("has_settings", [True, False])

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from bitlane.cache import replacing
 from bitlane.errors import BitlaneError
 from bitlane.files import convert_llama, convert_zamba
-from bitlane.files.checkpoint import Recipe, Weight, cannot_convert, reading, require_setting
+from bitlane.files.checkpoint import Recipe, Weight, cannot_convert, optional_json, reading, require_setting
 from bitlane.files.convert_vocabulary import OPTIONAL_FILES, add_tokenizer
 from bitlane.files.gguf_file import local_path
 from bitlane.files.repository import REPOSITORY_ID, Repository, open_repository
@@ -31,6 +31,7 @@ FILE_TYPES = {
 }
 SINGLE_FILE, SHARD_INDEX = "model.safetensors", "model.safetensors.index.json"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+SAMPLING_KEYS = {"temperature": "temp", "top_p": "top_p", "min_p": "min_p", "repetition_penalty": "penalty_repeat"}
 RECIPES = {"llama": convert_llama.recipe, "zamba": convert_zamba.recipe}
 
 
@@ -74,7 +75,7 @@ def fetch_checkpoint(repository: Repository) -> Path:
     _read_config(folder)
     optional = (name for name in repository.files if name == SHARD_INDEX or OPTIONAL_FILES.fullmatch(name))
     repository.fetch(["tokenizer.json", *optional])
-    repository.fetch(_weight_files(folder))
+    repository.fetch([SINGLE_FILE] if SINGLE_FILE in repository.files else _weight_files(folder))
     return folder
 
 
@@ -95,6 +96,7 @@ def _write(folder: Path, out: Path, type: str) -> None:
     try:
         _add_metadata(writer, recipe, type)
         add_tokenizer(writer, folder, recipe.vocabulary)
+        _add_sampling(writer, folder / "generation_config.json")
         for weight in weights:
             stored_as = _stored_type(weight, type)
             size = math.prod(gguf.quant_shape_to_byte_shape(weight.written_shape, stored_as))
@@ -128,6 +130,17 @@ def _add_metadata(writer: gguf.GGUFWriter, recipe: Recipe, type: str) -> None:
         writer.add_key_value(f"{recipe.architecture}.{key}", value, kind)
 
 
+def _add_sampling(writer: gguf.GGUFWriter, path: Path) -> None:
+    config = optional_json(path)
+    with reading(path):
+        for theirs, ours in SAMPLING_KEYS.items():
+            if theirs in config:
+                writer.add_float32(f"general.sampling.{ours}", np.float32(config[theirs]).item())
+        if "top_k" in config:
+            writer.add_int32("general.sampling.top_k", np.int32(config["top_k"]).item())
+        writer.add_array("tokenizer.ggml.suppress_tokens", np.array(config.get("suppress_tokens", []), "i4").tolist())
+
+
 def _weights(recipe: Recipe, found: dict[str, Stored]) -> Iterator[Weight]:
     # Of a tied pair, either name may have been kept. Where both were and they differ, transformers unties them.
     embedding = HEAD if recipe.tied and EMBEDDING not in found and HEAD in found else EMBEDDING
@@ -148,7 +161,8 @@ def _stored_type(weight: Weight, type: str) -> QType:
 
 
 def _weight_files(folder: Path) -> list[str]:
-    if not (folder / SHARD_INDEX).exists():
+    """As in transformers, the single file wins over an index, which an earlier save may have left."""
+    if (folder / SINGLE_FILE).exists() or not (folder / SHARD_INDEX).exists():
         return [SINGLE_FILE]
     with reading(folder / SHARD_INDEX) as path:
         return sorted(set(json.loads(path.read_bytes())["weight_map"].values()))

@@ -31,11 +31,21 @@ def add_tokenizer(writer: gguf.GGUFWriter, folder: Path, size: int) -> None:
     with reading(folder / "tokenizer_config.json"):
         added = {int(id): token for id, token in settings.get("added_tokens_decoder", {}).items()}
         roles = {role: _spelling(settings.get(f"{role}_token")) for role in ("bos", "eos", "unk", "pad")}
+        further = settings.get("extra_special_tokens") or settings.get("additional_special_tokens", ())
+        special = {
+            roles["bos"],
+            roles["eos"],
+            *map(_spelling, further.values() if isinstance(further, dict) else further),
+        }
         if templates := _templates(folder, settings):
             writer.add_chat_template(templates)
     with reading(folder / "tokenizer.json") as path:
         tokenizer = json.loads(path.read_bytes())
         added = {token["id"]: token for token in tokenizer.get("added_tokens", ())} | added
+        # The settings make a token special by naming it, even where tokenizer.json has it as an ordinary one.
+        ids = tokenizer["model"]["vocab"] if tokenizer["model"]["type"] == "BPE" else {}
+        added = {ids[token]: {"content": token} for token in special if token in ids} | added
+        added |= {id: token | {"special": True} for id, token in added.items() if token["content"] in special}
         tokens = _add_tokens(writer, tokenizer, added, size)
         opening = _opening_token(tokenizer)
     writer.add_add_bos_token(opening is not None)
