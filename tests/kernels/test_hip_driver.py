@@ -67,3 +67,55 @@ def test_streamed_weights_and_two_gpus_with_more_or_less_pinned_memory(data):
         r"out of memory on cpu \(pinned\).*--no-op-offload", refused.stderr
     )
     assert reply(*split, "--no-op-offload", PINNABLE="0").stdout == plain.stdout
+
+
+UNPLANNED_COPIES = """
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from hip_stand_in import Rocm
+
+import bitlane as bl
+from bitlane.backends import open_device
+from bitlane.eager.libraries import LIBRARIES, CuPy
+
+Rocm(["gfx1201"] * 2, 32).install(sys.argv[1])
+gpu = open_device("hip:1")
+with gpu:
+    stream = int(gpu.api.StreamCreate(1))
+
+class OnGpu:
+    def __init__(self, host):
+        self.host, self.data = host, SimpleNamespace(ptr=host.ctypes.data, device_id=1)
+        self.dtype, self.itemsize, self.shape, self.strides = host.dtype, host.itemsize, host.shape, host.strides
+
+class Library(CuPy):
+    def describe(self, *layout):
+        return super().describe(*layout)._replace(device="hip:1")
+
+    def empty(self, like, shape):
+        return (array := OnGpu(np.zeros(shape, like.dtype))), array.data.ptr
+
+    def stream(self, array):
+        return stream
+
+LIBRARIES[OnGpu] = Library(None)
+whole = np.arange(1, 3001, dtype=np.float32).reshape(30, 100)
+parts, shifted = [whole[::-1, start : start + 5] for start in range(15)], whole.copy()
+with mock.patch("bitlane.eager.call.Plan", side_effect=AssertionError):
+    joined = bl.concat([*map(OnGpu, parts)], axis=1).host
+    halves = bl.copy(OnGpu(whole.T), OnGpu(np.zeros((100, 30), np.float16))).host
+bl.copy(OnGpu(shifted[:-1]), OnGpu(shifted[1:]))  # an overlap is left to a plan
+gpu.synchronize()
+assert not joined.any()
+with gpu:
+    gpu.api.StreamSynchronize(stream)
+assert np.array_equal(joined, np.concatenate(parts, 1)) and np.array_equal(halves, whole.T.astype(np.float16))
+assert np.array_equal(shifted[1:], whole[:-1])
+"""
+
+
+def test_unplanned_copies_run_on_the_callers_stream(tmp_path):
+    subprocess.run([sys.executable, "-c", UNPLANNED_COPIES, tmp_path], cwd=Path(__file__).parent, check=True)
