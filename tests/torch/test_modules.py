@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 
 import bitlane as bl
 import bitlane.torch as bt
@@ -105,6 +106,7 @@ WRITES = {
     "out": lambda w: torch.neg(torch.ones(256), out=w[0]),
     "foreach": lambda w: torch._foreach_zero_([w]),
     "init": lambda w: nn.init.normal_(w[2:]),
+    "apply": lambda w: w[0].apply_(abs),
     "our copy": lambda w: bl.copy(torch.ones(256), w[0]),
     "numpy": lambda w: bl.copy(torch.ones(256), w[0].numpy()),
 }
@@ -130,6 +132,30 @@ def test_views_of_the_weight_read_and_their_copies_are_ordinary(mode, draw):
         for own in (weight[0].clone(), weight.to(torch.float64), weight[[0, 1]], copy.deepcopy(weight[0])):
             assert not own.zero_().any()
         assert torch.equal(weight, dense)
+
+
+def test_the_weight_is_not_shared_through_dlpack(draw):
+    weight = bt.Linear(draw()[0]).weight
+    for tensor in (weight, weight[0]):
+        with pytest.raises(bl.BitlaneError, match="clone"):
+            torch.from_dlpack(tensor)
+
+
+def test_float64_is_refused(draw):
+    table = bt.Embedding(draw()[0]).double()
+    for use in (lambda: table(torch.tensor([0])), table.weight.clone):
+        with pytest.raises(bl.BitlaneError, match="float64"):
+            use()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_tangent_is_not_dropped(draw):
+    layer, x = bt.Linear(draw()[0]), torch.ones(256)
+    with forward_ad.dual_level():
+        assert layer(x).shape == (37,)
+        for use in (layer, lambda x: bt.concat([x, x])):
+            with pytest.raises(bl.BitlaneError, match="tangent"):
+                use(forward_ad.make_dual(x, torch.ones(256)))
 
 
 def test_a_scale_is_stored_and_keeps_float16_in_range(draw, nmse):

@@ -105,10 +105,13 @@ class PyTorch(Library):
     def __init__(self, torch: Any) -> None:
         self._torch, self._increment_version = torch, torch._C._increment_version  # the public wrapper doubles its time
         self._dtypes: dict[Any, DType] = {}
+        self._forward_ad = torch.autograd.forward_ad
 
     def inspect(self, array: Any) -> tuple[int, Signature]:
         if array.requires_grad and self._torch.is_grad_enabled():
             raise BitlaneError("a tensor requires grad, which this op would lose; detach it, or use bitlane.torch")
+        if self._forward_ad._current_level >= 0 and self._forward_ad.unpack_dual(array).tangent is not None:
+            raise BitlaneError("a tensor has a tangent, which this op would lose; detach it, or use backward gradients")
         # Each of these reads takes a tenth of a microsecond, and a device as long again to hash and compare.
         dtype, device = array.dtype, HOST if array.is_cpu else array.device
         try:
@@ -121,6 +124,8 @@ class PyTorch(Library):
 
     def native_view(self, array: Any, on_gpu: bool = False) -> Any:
         if array.is_cpu == on_gpu or (array.requires_grad and self._torch.is_grad_enabled()):
+            return None
+        if self._forward_ad._current_level >= 0:
             return None
         try:
             theirs, storage = array.dtype, array.untyped_storage()

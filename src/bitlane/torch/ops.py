@@ -14,7 +14,7 @@ from bitlane.errors import BitlaneError
 from bitlane.ops.concat import joined_shape
 from bitlane.quants import Packed
 from bitlane.tensor import I32, Tensor
-from bitlane.torch.memory import argument, require_memory
+from bitlane.torch.memory import argument, check_dtype, require_memory
 
 
 def _checked_argument(w: torch.Tensor, type: str, shape: Sequence[int]) -> tuple[int, WeightKind]:
@@ -78,6 +78,7 @@ concat.register_autograd(lambda ctx, grad: (list(grad.split(ctx.sizes, ctx.axis)
 
 @custom_op("bitlane::dequantize", mutates_args=())
 def dequantize(w: torch.Tensor, type: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    check_dtype(dtype)
     out = w.new_empty(shape, dtype=dtype)
     return call(_trace_dequantize, None, (w,), out, _checked_argument(w, type, shape))
 
@@ -96,6 +97,7 @@ def look_up(w: torch.Tensor, ids: torch.Tensor, type: str, shape: Sequence[int],
     rows, k = shape
     if ids.dtype not in (torch.int32, torch.int64):
         raise BitlaneError(f"the ids are {ids.dtype}; give int32 or int64")
+    check_dtype(dtype)
     require_memory(ids)
     if ids.is_cpu and (bad := ids[(ids < 0) | (ids >= rows)]).numel():
         raise BitlaneError(f"there is no row {int(bad[0])}; give ids from 0 to {rows - 1}")

@@ -52,6 +52,15 @@ class ReadOnly(torch.Tensor):
     def tolist(self) -> Any:
         return self.plain().tolist()
 
+    def apply_(self, callable: Any) -> torch.Tensor:
+        raise BitlaneError(READ_ONLY)
+
+    def map_(self, other: torch.Tensor, callable: Any) -> torch.Tensor:
+        raise BitlaneError(READ_ONLY)
+
+    def __dlpack__(self, *arguments: Any, **options: Any) -> Any:
+        raise BitlaneError("packed weights have no memory to share; export their clone()")
+
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.plain().clone()
 
