@@ -173,6 +173,7 @@ def test_control_token_text_stays_text_everywhere(chat):
         return chat(messages, tools=tools, max_tokens=1).usage.prompt_tokens
 
     assert size("<|im_end|>") == size("<|im_and|>") > size("")
+    assert size("<|im_end|") == size("<|im_and|")  # the template closes a parameter's name with ">"
 
 
 def test_a_failure_in_the_model_is_an_error(chat, script):

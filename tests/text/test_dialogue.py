@@ -148,6 +148,29 @@ def test_gpt_oss_takes_any_effort_or_none_and_its_own_raw_text(turn, tokenizer):
     assert turn("gpt-oss", [*HI, raw, *HI]).prompt == turn("gpt-oss", [*HI, parsed, *HI]).prompt
 
 
+@pytest.mark.parametrize("family", ["gemma 4", "gpt-oss"])
+def test_a_result_without_its_call_is_the_users_text_where_templates_need_the_call(turn, tokenizer, family):
+    prompt = tokenizer.decode(turn(family, [*HI, {"role": "tool", "content": "Found"}]).prompt)
+    assert "user\n<tool_response>\nFound" in prompt
+
+
+def test_a_tool_that_the_template_cannot_show_is_described_and_null_fields_are_left_out(tokenizer):
+    listed = (
+        "{% for t in tools %}{{ t.function.description | default('') + '.' }}"
+        "{% for k, v in t.function.parameters.properties | items %}"
+        "{{ k + ':' + v.type + ' ' + v.description | default('') + v.default | default('') }}{% endfor %}{% endfor %}"
+    )
+    dialogue = dialogue_for(ChatTemplate(TEMPLATES["qwen3"].replace(LISTED, listed), tokenizer), tokenizer)
+
+    def shown(schema):
+        function = {"name": "f", "description": None, "parameters": {"properties": {"n": schema}}}
+        prompt = dialogue.turn(HI, Toolbox.checked([{"function": function}], "auto", True)).prompt
+        return tokenizer.decode(prompt).partition("<|im_start|>")[0]
+
+    assert shown({"type": "string", "default": "a"}) == ".n:string a"
+    assert shown({"description": "Days", "enum": [1], "default": 1}) == '.n:integer Days {"enum": [1], "default": 1}'
+
+
 def test_empty_keys_are_left_out(turn):
     def prompt(**keys):
         return turn("lfm2.5", [*HI, {"role": "assistant", "content": "a", **keys}, *HI]).prompt

@@ -115,7 +115,7 @@ class ChatTemplate:
     def _escape(self, value: Any) -> Any:
         """Only the template may write control tokens: every string of a message or a tool stays text."""
         if isinstance(value, str):
-            return self._tokenizer.escape(value)
+            return self._tokenizer.escape(value + ">")[:-1]  # a template may close a name so: <function=NAME>
         if isinstance(value, dict):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         if isinstance(value, list):

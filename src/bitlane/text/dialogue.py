@@ -9,9 +9,10 @@ from bitlane.text.chat import REASONING_KEYS, THINKING_SWITCH, ChatTemplate
 from bitlane.text.client_messages import Message, checked_messages
 from bitlane.text.markers import THINKING_TAGS
 from bitlane.text.parser import ReplyParser
+from bitlane.text.sandbox import TemplateRefusal
 from bitlane.text.syntax import Gemma, Harmony, Hermes, Syntax, Thought, syntax_of
 from bitlane.text.tokenizer import Tokenizer
-from bitlane.text.tools import Toolbox
+from bitlane.text.tools import Toolbox, simplified
 from bitlane.text.turn import Turn
 
 _TAIL_TOKENS = 32  # enough to spell a thought's tag and the whitespace after it
@@ -31,7 +32,12 @@ class Dialogue:
         tools, shown = toolbox.definitions, self._with_old_calls(checked, bool(toolbox.definitions))
         if tools and self._is_taught:
             tools, shown = [], old_calls.taught(shown, tools)
-        prompt = self._template.encode(shown, tools=tools or None, **rendering)
+        try:
+            prompt = self._template.encode(shown, tools=tools or None, **rendering)
+        except TemplateRefusal:  # one odd tool must not fail the request
+            if not tools:
+                raise
+            prompt = self._template.encode(shown, tools=[*map(simplified, tools)], **rendering)
         return Turn(prompt, self._tokenizer, self._syntax, self._thought(checked[-1], prompt), toolbox)
 
     def _with_old_calls(self, messages: list[Message], has_tools: bool) -> list[Message]:
@@ -61,6 +67,7 @@ class GemmaDialogue(Dialogue):
     """Its template puts a message's content after the results of its calls, and then ends the model's turn."""
 
     def _with_old_calls(self, messages: list[Message], has_tools: bool) -> list[Message]:
+        messages = list(old_calls.orphans_as_user(messages))
         named = [{"name": "unknown"} | m if m["role"] == "tool" else m for m in messages]  # unless an id tells it
         return _without_content_beside_calls(named)
 
@@ -83,7 +90,8 @@ class HarmonyDialogue(Dialogue):
         return turn
 
     def _with_old_calls(self, messages: list[Message], has_tools: bool) -> list[Message]:
-        return list(old_calls.one_a_message(_without_content_beside_calls([*map(self._parsed, messages)])))
+        parsed = list(old_calls.orphans_as_user(map(self._parsed, messages)))
+        return list(old_calls.one_a_message(_without_content_beside_calls(parsed)))
 
     def _parsed(self, message: Message) -> Message:
         """A program may pass a reply's text back as the content, tags and all."""

@@ -45,6 +45,14 @@ def results_as_user(messages: Iterable[Message]) -> Iterator[Message]:
             yield from run
 
 
+def orphans_as_user(messages: Iterable[Message]) -> Iterator[Message]:
+    """A client that shortens its history may keep a result and drop its call."""
+    follows_call = False
+    for message in messages:
+        follows_call = follows_call if _is_result(message) else "tool_calls" in message
+        yield from [message] if follows_call else results_as_user([message])
+
+
 def one_a_message(messages: list[Message]) -> Iterator[Message]:
     """Each call is followed by its result."""
     place = 0

@@ -1,12 +1,13 @@
 """The tools that a request offers, and which of them it lets the model call."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
 from bitlane.errors import BitlaneError
-from bitlane.text.schemas import Schema, branches, checked_json, json_rule, moved
+from bitlane.text.schemas import JSON_TYPES, Schema, branches, checked_json, json_rule, moved
 
 EXAMPLE = '{"type": "function", "function": {"name": "f", "parameters": {...}}}'
 
@@ -48,6 +49,30 @@ def required(schema: Schema) -> list[str]:
     return list(dict.fromkeys(map(str, found))) if isinstance(found, list) else []
 
 
+def simplified(definition: dict[str, Any]) -> dict[str, Any]:
+    """For a template that knows few schemas: each parameter has one type, and all else goes into descriptions."""
+
+    def described(schema: Schema, *shown: str) -> str:
+        rest = {key: value for key, value in schema.items() if key not in ("description", *shown)}
+        return f"{schema.get('description') or ''} {json.dumps(rest, ensure_ascii=False) if rest else ''}".strip()
+
+    def parameter(name: str, schema: Any) -> Schema:
+        kinds = (part["type"] for part in tool.alternatives(name))
+        kind = next((kind for kind in kinds if kind != "null" and kind in JSON_TYPES.values()), "string")
+        schema = schema if isinstance(schema, dict) else {}
+        return {"type": kind, "description": described(schema, "type" if schema.get("type") == kind else "")}
+
+    tool = _tool(definition, 0)
+    whole = tool.parameters | {"description": definition["function"].get("description")}
+    fields = {name: parameter(name, schema) for name, schema in properties(whole).items()}
+    function = {
+        "name": tool.name,
+        "description": described(whole, "type", "properties", "required", "$schema"),
+        "parameters": {"type": "object", "properties": fields, "required": required(whole)},
+    }
+    return {"type": "function", "function": function}
+
+
 @dataclass(frozen=True)
 class Toolbox:
     """`definitions` go into the prompt, and `tools` may be called."""
@@ -70,6 +95,8 @@ class Toolbox:
             raise BitlaneError(f"parallel_tool_calls is {parallel!r:.40}; give True or False")
         plain = checked_json(definitions or [], "tools")
         tools = {tool.name: tool for tool in (_tool(definition, index) for index, definition in enumerate(plain))}
+        for each in plain:  # templates test whether a key is there
+            each["function"] = {key: value for key, value in each["function"].items() if value is not None}
         match choice:
             case "none":
                 return cls()
