@@ -5,8 +5,8 @@ import random
 import re
 import subprocess
 import sys
-import threading
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
@@ -54,10 +54,14 @@ def model(data, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def servers(model):
-    serve = [sys.executable, "-m", "bitlane", "serve", "-m", model, "--api-key", KEY]
+    serve = [sys.executable, "-m", "bitlane", "serve", "-m", model.name, "--api-key", KEY]
+    (model.parent / "chat.jinja").write_text(TEMPLATE)
+    serve += ["--chat-template-file", "chat.jinja"]  # replicas start in another folder
     serve += ["--device", "cpu", "-t", 1, "-c", 2**15, "-np", 8, "-ub", 64, "--shutdown-timeout", 1]
     ways = [["--port", PLAIN], ["--port", CLUSTER, "--ray", ADDRESS, "--replicas", 2]]
-    processes = [subprocess.Popen([*map(str, serve + way)], stderr=subprocess.PIPE, text=True) for way in ways]
+    processes = [
+        subprocess.Popen([*map(str, serve + way)], cwd=model.parent, stderr=subprocess.PIPE, text=True) for way in ways
+    ]
     for process in processes:
         assert any("listening" in line or print(line) for line in process.stderr)
     return processes
@@ -87,6 +91,10 @@ def test_the_builder_has_safe_defaults_and_scales_by_waiting_requests(monkeypatc
     with pytest.raises(BitlaneError, match="replica"):
         build({"model": "a.gguf", "replica": 2, "allow_no_key": True})
     monkeypatch.setenv("BITLANE_API_KEY", KEY)
+    for wrong in ({"api_keys": KEY}, {"api_keys": [KEY]}, {"allowed_origins": "https://a.example"}, {"max_que": 1}):
+        with pytest.raises(BitlaneError, match="args") as raised:
+            build({"model": "a.gguf", "server": wrong})
+        assert KEY not in str(raised.value)
     application = build({"model": "a.gguf", "max_replicas": 3, "load": {"device": "cuda:0,cuda:1", "parallel": 9}})
     engines = application._bound_deployment.init_args[0]._bound_deployment
     scaling = engines._deployment_config.autoscaling_config
@@ -96,11 +104,14 @@ def test_the_builder_has_safe_defaults_and_scales_by_waiting_requests(monkeypatc
 
 def test_answers_are_those_of_one_plain_server(cluster):
     assert len({process.ppid() for process in replicas()}) == 2  # each is the child of its node's raylet
-    for seed in range(12):
+    answers = set()
+    for seed in range(20):
         alone = chat(client(PLAIN), [words(seed, 40)]).choices[0].message
+        answers.add(alone.content)
         assert chat(cluster, [words(seed, 40)]).choices[0].message == alone
         chunks = chat(cluster, [words(seed, 40)], stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == alone.content
+    assert len(answers) > 10 and sum(map(bool, metric("completion_tokens_total"))) == 2
 
 
 def test_keys_limits_and_errors_are_as_on_one_machine(cluster):
@@ -116,12 +127,13 @@ def test_keys_limits_and_errors_are_as_on_one_machine(cluster):
 
 def test_follow_up_turns_find_their_prefix(cluster):
     def converse(seed):
-        messages, cached = [], []
+        messages, usages = [], []
         for turn in range(5):
             completion = chat(cluster, messages := [*messages, words(f"{seed} {turn}", 30 if turn else 200)])
             messages.append(completion.choices[0].message.to_dict())
-            cached.append(completion.usage.prompt_tokens_details.cached_tokens > 0)
-        return cached[1:]
+            usages.append(completion.usage)
+        # Any replica has the few tokens that all chats start with.
+        return [usage.prompt_tokens_details.cached_tokens > usages[0].prompt_tokens / 2 for usage in usages[1:]]
 
     with ThreadPoolExecutor(10) as pool:
         found = [is_cached for cached in pool.map(converse, range(20)) for is_cached in cached]
@@ -142,28 +154,30 @@ def test_a_stream_is_not_buffered_and_a_disconnect_cancels_it(cluster):
 
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(cluster):
     streams = []
-    while not all(metric("queued_replies")):
+    while min(metric("queued_replies")) < 2:
         streams.append(cluster.completions.create(model="any", **ENDLESS))
-    killed = replicas()[0]
+    loads, killed = metric("queued_replies"), replicas()[0]
     killed.kill()
     seeds = iter(range(100, 10**6))
     assert all(chat(cluster, [words(next(seeds), 9)]).choices for _ in range(8))
 
-    has_failed = threading.Event()
+    survivors, failures = sum(metric("queued_replies")), []
+    assert survivors in loads
 
     def fate(stream):
         with stream:
             try:
-                while not has_failed.is_set():
+                while len(failures) < len(streams) - survivors:
                     next(stream)
                 next(stream)
                 return "running"
             except openai.APIError as error:
-                has_failed.set()
+                failures.append(error)
                 return error.code
 
     with ThreadPoolExecutor(len(streams)) as pool:
-        assert set(pool.map(fate, streams)) == {"running", "replica_unavailable"}
+        fates = Counter(pool.map(fate, streams))
+    assert fates == {"running": survivors, "replica_unavailable": len(streams) - survivors}
     wait_for(lambda: chat(cluster, [words(next(seeds), 9)]) and sum(map(bool, metric("prompt_tokens_total"))) == 2)
     assert len(replicas()) == 2 and killed not in replicas()
 

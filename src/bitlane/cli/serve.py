@@ -10,7 +10,7 @@ from typing import Annotated
 
 from typer import Option
 
-from bitlane.cli.model_options import Context, ModelOptions
+from bitlane.cli.model_options import Context, ModelOptions, listed
 from bitlane.cli.options import with_option_groups
 from bitlane.cli.reply_options import ReplyOptions
 from bitlane.engine import Model, ready_model
@@ -73,8 +73,7 @@ def serve(
         return
     if not port:
         raise BitlaneError("Ray cannot take a free port; give --port")
-    if options.model and Path(options.model).exists():  # replicas start in another folder
-        options = replace(options, model=str(Path(options.model).absolute()))
+    options = _with_absolute_paths(options)
     cluster, engine = _cluster(), options.settings(*sizes)
     wanted = cluster.Replicas(
         load=partial(_load, options, *sizes),
@@ -89,6 +88,23 @@ def serve(
 
 def _load(options: ModelOptions, context: int | None, parallel: int | None) -> Model:
     return ready_model(options.open(context, parallel))
+
+
+def _with_absolute_paths(options: ModelOptions) -> ModelOptions:
+    """Replicas start in another folder. What names no file here is a hub id, or a path on their nodes."""
+
+    def absolute(name: str) -> str:
+        is_here = any(Path(path).exists() for path in (name, name.rpartition(":")[0]) if path)  # a scale may follow
+        return str(Path(name).absolute()) if is_here else name
+
+    return replace(
+        options,
+        model=options.model and absolute(options.model),
+        draft_model=options.draft_model and absolute(options.draft_model),
+        chat_template_file=options.chat_template_file and absolute(options.chat_template_file),
+        lora=[*map(absolute, listed(options.lora))],
+        lora_scaled=[*map(absolute, listed(options.lora_scaled))],
+    )
 
 
 def _cluster() -> ModuleType:

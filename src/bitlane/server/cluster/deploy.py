@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 import ray
-from pydantic import BaseModel, ConfigDict, PositiveInt
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 from ray import serve
 from ray.serve import Application
 
@@ -52,6 +52,10 @@ class Replicas:
     def gpus(self) -> int:
         return sum(name.startswith(("cuda", "hip")) for name in self.device.split(","))
 
+    @property
+    def cpus(self) -> int:
+        return self.threads or GPU_THREADS
+
 
 def application(replicas: Replicas, settings: ServerSettings) -> Application:
     """Requests beyond a step's sequences wait, so that count is the load at which Ray adds a replica."""
@@ -64,7 +68,7 @@ def application(replicas: Replicas, settings: ServerSettings) -> Application:
     engines = serve.deployment(
         Replica,
         **({"autoscaling_config": scaling} if replicas.most > replicas.least else {"num_replicas": replicas.least}),
-        ray_actor_options={"num_gpus": replicas.gpus, "num_cpus": replicas.threads or GPU_THREADS},
+        ray_actor_options={"num_gpus": replicas.gpus, "num_cpus": replicas.cpus},
         max_ongoing_requests=2 * settings.max_queue,  # so that its own limit refuses first
         max_queued_requests=settings.max_queue,
         request_router_config=ROUTING,
@@ -89,16 +93,19 @@ class Arguments(BaseModel):
     replicas: PositiveInt = 1
     max_replicas: PositiveInt | None = None
     allow_no_key: bool = False
-    server: dict[str, Any] = {}
+    server: ServerSettings = ServerSettings()
 
 
 def build(args: Mapping[str, Any]) -> Application:
     """For `serve run` and KubeRay. It cannot know where Ray listens, so it takes that to be off loopback."""
     try:
         given = Arguments.model_validate(args)
-        settings = ServerSettings(**{"allowed_hosts": [ANY], "api_keys": read_keys(), **given.server})
-    except (ValueError, TypeError) as error:
-        raise BitlaneError(f"the application's args are wrong: {' '.join(str(error).split())}") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BitlaneError(f"args.{'.'.join(map(str, first['loc']))} is wrong: {first['msg']}") from None
+    if given.server.api_keys:
+        raise BitlaneError("Ray shows an application's args to all who ask; give the keys in BITLANE_API_KEY")
+    settings = replace(given.server, api_keys=read_keys(), allowed_hosts=given.server.allowed_hosts or [ANY])
     if not (settings.api_keys or given.allow_no_key):
         raise BitlaneError("anyone who can reach Ray's proxy could use the model; set BITLANE_API_KEY, or allow_no_key")
     options: dict[str, Any] = {"device": "cuda", **given.load}
@@ -129,6 +136,8 @@ def serve_on(
         raise BitlaneError("Ray Serve already listens, at its own address; give --api-key, or run `serve shutdown`")
     try:
         serve.start("HeadOnly", {"host": host, "port": port}, logging_config={"enable_access_log": False})
+        reserved = replicas.least, replicas.gpus, replicas.cpus
+        log.info("waiting until Ray has room for %d replicas, each with %d GPUs and %d CPUs", *reserved)
         serve.run(application(replicas, settings), name=NAME)
         where = "where Ray Serve already did" if was_running else f"on http://{host}:{port} of the head node"
         log.info("%d replicas are listening %s", replicas.least, where)
