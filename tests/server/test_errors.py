@@ -1,11 +1,16 @@
 """Bad input is a 4xx in the protocol's own shape, before any stream opens."""
 
 import codecs
+import gzip
 import json
 import random
 
 import openai
 import pytest
+from pydantic import ValidationError
+
+from bitlane.server.app import POSTS
+from bitlane.server.errors import ApiError
 
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 HI = [{"role": "user", "content": "Hi"}]
@@ -52,6 +57,9 @@ def message_of(answer, path, status=400):
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"top_p": 2}, "top_p"),
         (CHAT, {"max_tokens": -5}, "max_tokens"),
+        (CHAT, {"max_tokens": 1.5}, "max_tokens"),
+        (CHAT, {"messages": HI * 2049}, "2049 tokens > 2048 maximum"),
+        (CHAT, {"messages": HI * (2**15 + 1)}, "at most 32768"),
         (CHAT, {"n": 129}, "n: "),
         (CHAT, {"stop": ["a"] * 65}, "stop"),
         (CHAT, {"logit_bias": {"99999": 1}}, "99999"),
@@ -77,6 +85,9 @@ def message_of(answer, path, status=400):
         (COMPLETIONS, {"best_of": 3}, "best_of"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"background": True}, "background"),
+        (RESPONSES, {"reasoning": {"mode": "pro"}}, "mode"),
+        (RESPONSES, {"input": []}, "input"),
+        (RESPONSES, {"input": HI * (2**15 + 1)}, "at most 32768"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input.0"),
         (RESPONSES, {"input": parts({"type": "input_image", "image_url": "data:,"})}, "only text"),
         (RESPONSES, {"tool_choice": {"type": "web_search"}}, "tool_choice"),
@@ -85,6 +96,7 @@ def message_of(answer, path, status=400):
         (MESSAGES, {"messages": parts({"type": "tool_result", "content": [{"type": "image"}]})}, "only text"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "Anthropic's own"),
         (MESSAGES, {"thinking": {"type": "deep"}}, "thinking.type"),
+        (MESSAGES, {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}}, "context_management"),
         (f"{MESSAGES}/count_tokens", {"messages": 1}, "messages"),
         ("/tokenize", {"content": None}, "no text"),
         ("/detokenize", {"tokens": [-1]}, "token id"),
@@ -101,7 +113,7 @@ def test_samplers_that_are_off_are_let_through(server):
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES])
 @pytest.mark.parametrize(
-    "body", [b"", b"{", b"[]", b'{"a": NaN}', b'{"a": "\xff"}', b"[" * 10**5], ids=lambda b: str(b[:9])
+    "body", [b"", b"{", b"[]", b'{"a": NaN}', b'{"a": 1e999}', b'{"a": "\xff"}', b"[" * 10**5], ids=lambda b: str(b[:9])
 )
 def test_a_body_that_is_no_json_object(server, path, body):
     assert "the body" in message_of(server.ask(path, body), path)
@@ -109,6 +121,29 @@ def test_a_body_that_is_no_json_object(server, path, body):
 
 def test_a_byte_order_mark_is_harmless(server):
     assert server.ask(CHAT, codecs.BOM_UTF8 + json.dumps(GOOD[CHAT]).encode()).status == 200
+
+
+def test_a_whole_number_may_be_written_with_a_point(server):
+    answer = server.ask(CHAT, GOOD[CHAT] | {"max_tokens": 2.0, "n": 2.0, "top_k": 40.0, "seed": 1.0})
+    assert answer.json["usage"]["completion_tokens"] == 4
+
+
+def test_a_compressed_body_is_named_as_such(server):
+    answer = server.ask(CHAT, gzip.compress(json.dumps(GOOD[CHAT]).encode()), {"Content-Encoding": "gzip"})
+    assert "gzip" in message_of(answer, CHAT, 415)
+
+
+@pytest.mark.parametrize("path", POSTS)
+def test_only_the_first_bad_item_of_a_field_is_reported(path):
+    """Millions of them fit in a body."""
+    for name in POSTS[path].model_fields:
+        for junk in ([None] * 9, dict.fromkeys("abcdefghi")):
+            try:
+                POSTS[path].model_validate({name: junk})
+            except ValidationError as error:
+                assert sum(each["loc"][:1] == (name,) for each in error.errors()) <= 2, name
+            except ApiError as error:
+                assert error.param == name
 
 
 def test_a_vast_body_is_refused_declared_or_chunked(server):

@@ -9,7 +9,7 @@ import pytest
 
 from bitlane import BitlaneError
 from bitlane.cli.app import app
-from bitlane.server.keys import KEY_VARIABLES
+from bitlane.server.keys import KEY_VARIABLES, read_keys
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
 KEY, SITE = "first-secret", "https://chat.example"
@@ -18,7 +18,7 @@ KEY, SITE = "first-secret", "https://chat.example"
 @pytest.fixture(scope="module")
 def guarded(serve, reciter):
     allowed = ("--allow-origin", f"{SITE}/", "--allow-host", "Models.example")
-    defaults = ("-n", 1, "--reasoning", "off")
+    defaults = ("-n", 1, "--reasoning", "off", "--stop", "wor", "--logit-bias", f"{ord('!')}+60")
     return serve("-m", reciter, "-c", 512, "-np", 1, *allowed, *defaults, LLAMA_API_KEY=f"{KEY},second-secret")
 
 
@@ -66,7 +66,25 @@ def test_both_packages_send_the_key_and_get_the_defaults_of_the_flags(guarded):
         guarded.anthropic.messages.create(model="any", **HI)
     assert guarded.anthropic.with_options(api_key="second-secret").messages.create(model="any", **HI).content
     completion = guarded.openai.with_options(api_key=KEY).chat.completions.create(model="any", messages=HI["messages"])
-    assert completion.choices[0].message.content == "Th"
+    assert completion.choices[0].message.content == "!"
+
+
+def test_a_request_keeps_the_stop_strings_and_biases_of_the_flags_unless_it_has_its_own(guarded):
+    def text(**fields):
+        answer = guarded.ask("/v1/completions", {"prompt": "a", "max_tokens": 6, **fields}, {"x-api-key": KEY})
+        return answer.json["choices"][0]["text"]
+
+    assert text() == "!" * 6
+    assert text(logit_bias={}).endswith("Hello, ") and text(logit_bias={}, stop=[]).endswith("é!")
+
+
+def test_a_key_file_from_any_editor(tmp_path, monkeypatch):
+    file = tmp_path / "keys"
+    file.write_bytes(b"\xef\xbb\xbfone \r\n\r\n  # a comment\r\ntwo")
+    for name in KEY_VARIABLES:
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("LLAMA_ARG_API_KEY_FILE", str(file))
+    assert read_keys() == read_keys(file=str(file)) == ["one", "two"]
 
 
 def test_logs_and_metrics_hold_no_prompts_or_keys(guarded):

@@ -1,6 +1,7 @@
 """Clients that leave, stall or crowd, and a server that stops."""
 
 import signal
+import socket
 
 import anthropic
 import openai
@@ -60,6 +61,24 @@ def test_stalled_clients_hold_nobody_up_and_are_dropped(narrow, endless):
             assert unfinished.recv(12) == b"HTTP/1.1 408"
         narrow.wait_for_queue(0)
         assert narrow.metric(CANCELLED) == before + 1
+
+
+def test_a_silent_stream_is_pinged_and_a_stalled_one_does_not_hold_up_sigterm(serve, reciter, endless):
+    program = "import bitlane.cli, bitlane.server.exchange as e; e.PING_SECONDS = 0.002; bitlane.cli.main()"
+    sizes = ("-c", 2**17, "-np", 1, "--shutdown-timeout", 0, "--timeout", 600)
+    server = serve("-m", reciter, *sizes, program=("-c", program))
+    long = {"model": "any", "messages": [{"role": "user", "content": "a" * 1000}], "max_tokens": 9}
+    assert ": ping\n\n" in server.ask("/v1/messages", long | {"stream": True}).text
+    with server.anthropic.messages.stream(**long) as stream:
+        assert stream.get_final_text() == "Hello, world é!"
+    with server.openai.chat.completions.stream(**long) as stream:
+        assert stream.get_final_completion().choices[0].message.content == "Hello, world é!"
+
+    scores = {"stream": True, "prompt": [[97] * 1000] * 2, "echo": True, "logprobs": 200}  # more than sockets hold
+    with server.begin(COMPLETIONS, endless | scores) as stalled:
+        server.wait_for(lambda: b"logprobs" in stalled.recv(2**16, socket.MSG_PEEK))
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(60) == 0
 
 
 FAILING = """

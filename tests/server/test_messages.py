@@ -44,6 +44,24 @@ def test_a_reply_has_a_signed_thought_and_text(create):
     assert thought.signature and message.usage.output_tokens >= 6
 
 
+def test_an_omitted_thought_comes_back_in_its_signature(create, script, tools):
+    def turn(display):
+        options = {"tools": tools, "thinking": {"type": "adaptive", "display": display}}
+        blocks = create(**options, **script("calls")).content
+        results = [{"type": "tool_result", "tool_use_id": use.id} for use in blocks[2:]]
+        history = [*HI, {"role": "assistant", "content": blocks}, {"role": "user", "content": results}]
+        return blocks[0].thinking, prompt_size(create(history, **options))
+
+    (shown, size), omitted = turn("summarized"), turn("omitted")
+    assert shown == "Look it up." and omitted == ("", size)
+
+
+def test_a_tools_examples_reach_the_model_and_claude_codes_edits_are_taken(create, tools):
+    edits = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+    with_examples = [tools[0] | {"input_examples": [{"city": "a" * 200}]}]
+    assert prompt_size(create(tools=with_examples)) > prompt_size(create(tools=tools, context_management=edits)) + 200
+
+
 def test_the_order_of_events(server, script, tools):
     text = server.ask(
         "/v1/messages", {"messages": HI, "max_tokens": 99, "stream": True, "tools": tools, **script("calls")}

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from typing import NoReturn
+import math
 
 from starlette.requests import Request
 
@@ -16,6 +16,8 @@ async def read_body(request: Request, timeout: float) -> bytearray:
     too_large = ApiError(f"the body is larger than the limit of {MAX_BODY_BYTES >> 20} MiB; send less", status=413)
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
+    if (encoding := request.headers.get("content-encoding", "")).lower() not in ("", "identity"):
+        raise ApiError(f"the body has the Content-Encoding {encoding!r:.40}; send it uncompressed", status=415)
     body = bytearray()
     try:
         async with asyncio.timeout(timeout):
@@ -32,7 +34,7 @@ def parse_body(body: bytearray) -> Json:
     """Without the fields that are null, which means the same as leaving them out."""
     too_deep = ApiError(f"the body nests deeper than the limit of {MAX_DEPTH}; flatten it")
     try:
-        fields = json.loads(body, parse_constant=_refuse)
+        fields = json.loads(body, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:
@@ -44,5 +46,7 @@ def parse_body(body: bytearray) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _refuse(constant: str) -> NoReturn:
-    raise ValueError(f"{constant} is not a number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number")
+    return number

@@ -15,10 +15,11 @@ from bitlane.server.errors import ApiError, api_error
 from bitlane.server.protocols.base import Generation, Query, Served, Writer
 from bitlane.server.service import Service
 from bitlane.server.settings import MAX_CHOICES
-from bitlane.server.wire import Event, JsonResponse, encode_events
+from bitlane.server.wire import PING, Event, JsonResponse, encode_events
 
 Result = TypeVar("Result")
 
+PING_SECONDS = 15  # proxies and clients drop a stream that is silent, as in a queue or a long prompt
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -41,6 +42,7 @@ class Exchange:
     def __init__(self, service: Service, request: Request, send: Send) -> None:
         self._service, self._request, self._raw_send = service, request, send
         self._stream: Writer[Any] | None = None  # once the stream is open
+        self._patience: float = service.settings.client_timeout
 
     async def run(self, kind: type[Generation | Query]) -> None:
         try:
@@ -49,6 +51,7 @@ class Exchange:
         except ClientDisconnect:
             raise
         except asyncio.CancelledError:  # the time for shutting down is over
+            self._patience = 0
             answer = self._failure(ApiError("the server is shutting down; try again", status=503))
         except Exception as error:
             answer = self._failure(api_error(error, bad_input=False))
@@ -83,7 +86,9 @@ class Exchange:
         try:
             async with asyncio.TaskGroup() as tasks:
                 watcher = tasks.create_task(self._watch_client())
-                await asyncio.wait([tasks.create_task(self._follow(writer, i)) for i in range(len(writer.replies))])
+                followers = [tasks.create_task(self._follow(writer, i)) for i in range(len(writer.replies))]
+                while (await asyncio.wait(followers, timeout=PING_SECONDS if self._stream else None))[1]:
+                    await self._send({"type": "http.response.body", "body": PING, "more_body": True})
                 watcher.cancel()
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
@@ -106,7 +111,7 @@ class Exchange:
     async def _send(self, message: Message) -> None:
         """It waits only if the client has stopped reading. One that stays so has left."""
         try:
-            async with asyncio.timeout(self._service.settings.client_timeout):
+            async with asyncio.timeout(self._patience):
                 await self._raw_send(message)
         except TimeoutError:
             raise ClientDisconnect from None

@@ -48,7 +48,7 @@ class SiteGuard(Guard):
 
     def __init__(self, app: ASGIApp, hosts: Sequence[str], origins: Sequence[str]) -> None:
         super().__init__(app)
-        self._hosts, self._origins = {host_name(host) for host in hosts}, origins
+        self._hosts, self._origins = {host_name(host) for host in hosts} - {""}, origins
 
     def refusal(self, path: str, headers: Headers) -> ApiError | None:
         host, origin = headers.get("host", ""), headers.get("origin")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bitlane.engine import Model, Reply
+from bitlane.errors import PromptTooLong
 from bitlane.server.settings import MAX_TOKENIZED, ServerSettings
 from bitlane.server.wire import Json
 
@@ -29,7 +30,11 @@ class Job:
 
     def start(self, model: Model, settings: ServerSettings) -> Iterator[Reply]:
         """The `n` replies to each prompt in turn."""
-        options = self._options(settings)
+        options, context = self._options(settings), model.info.context
+        # An id or a message takes a token, so these are refused unread.
+        for items in (self.messages, *self.prompts):
+            if isinstance(items, list) and len(items) > context:
+                raise PromptTooLong(len(items), context)
         if self.ignore_eos:
             options["logit_bias"] = options.get("logit_bias", {}) | dict.fromkeys(model.info.end_ids, _LAST_RESORT)
         first_seed = options.pop("seed", None)

@@ -6,6 +6,7 @@ from typing import Any
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 128  # n, times the prompts of a batch
+MAX_MESSAGES = 2**15  # or items of input
 MAX_TOKENIZED = 2**21  # tokens to or from /tokenize and /detokenize
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 

@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 Json = dict[str, Any]
 Event = Json | str
+PING = b": ping\n\n"  # a comment, which clients pass over
 
 # ASCII, since text that a request gave may hold half a surrogate pair.
 _encode = json.JSONEncoder(separators=(",", ":")).encode

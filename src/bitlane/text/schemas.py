@@ -19,6 +19,7 @@ JSON_TYPES = {
     dict: "object",
     type(None): "null",
 }
+_CONTAINERS = (dict, list, tuple)
 # With whitespace unbounded, a small model may write nothing else.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
@@ -48,7 +49,7 @@ def checked_json(value: object, name: str) -> Any:
 def is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = {id(item): item for item in level if isinstance(item, dict | list | tuple)}.values()
+        containers = {id(item): item for item in level if isinstance(item, _CONTAINERS)}.values()
         if not containers:
             return False
         level = [inner for item in containers for inner in (item.values() if isinstance(item, dict) else item)]

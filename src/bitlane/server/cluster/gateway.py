@@ -58,7 +58,7 @@ class Relay:
                 if start and not is_open:
                     is_open = True
                     await send(start)
-                events += message["body"].count(b"\n\n")
+                events += message["body"].count(b"\ndata: ")
                 await send(message)
                 if not message.get("more_body"):
                     return

@@ -13,15 +13,21 @@ from pydantic_core import from_json
 from bitlane.engine import Model, Reply, Update
 from bitlane.server.errors import ApiError, unsupported
 from bitlane.server.job import Job
-from bitlane.server.settings import MAX_STOP_LENGTH, MAX_STOPS, ServerSettings
+from bitlane.server.settings import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, ServerSettings
 from bitlane.server.wire import Event, Json
 
 Request = TypeVar("Request")
-Count = Annotated[int, Field(ge=0)]
+# JSON has one type of number, and some clients write 100 as 100.0.
+Whole = Annotated[int, BeforeValidator(lambda value: int(value) if type(value) is float and value % 1 == 0 else value)]
+Count = Annotated[Whole, Field(ge=0)]
+# Without `fail_fast`, a million bad items would be a million errors, which take minutes and gigabytes.
+Objects = Annotated[list[Json], Field(fail_fast=True)]
+Biases = Annotated[dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], Field(fail_fast=True)]
+Messages = Annotated[Objects, Field(max_length=MAX_MESSAGES)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
-    Field(max_length=MAX_STOPS),
+    Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 
@@ -29,8 +35,9 @@ Stops = Annotated[
 _FOREIGN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "dynatemp_range", "min_tokens", "n_probs"), (0,)),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+    **dict.fromkeys(("include_stop_str_in_output", "truncate_prompt_tokens", "allowed_token_ids"), (False,)),
     **dict.fromkeys(("grammar", "lora", "stop_token_ids", "bad_words", "use_beam_search"), ("", [], False)),
-    "typical_p": (1,),
+    **dict.fromkeys(("typical_p", "n_cmpl"), (1,)),
     "top_n_sigma": (-1, 0),
 }
 
@@ -58,6 +65,8 @@ class Query(Fields, ABC):
 
 
 class Reasoning(Fields):
+    refused: ClassVar[dict[str, tuple[Any, ...]]] = {"mode": ("standard",)}
+
     effort: Effort | None = None
 
 
@@ -66,15 +75,15 @@ class Generation(Fields, ABC):
 
     stream: bool = False
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     top_p: float | None = None
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
-    seed: int | None = None
+    logit_bias: Biases | None = None
+    seed: Whole | None = None
     ignore_eos: bool = False
 
     @abstractmethod
@@ -88,7 +97,7 @@ class Generation(Fields, ABC):
         return {name: getattr(self, name) for name in same} | {
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "repeat_penalty": first(self.repeat_penalty, self.repetition_penalty),
-            "logit_bias": {int(id): bias for id, bias in (self.logit_bias or {}).items()},
+            "logit_bias": self.logit_bias and {int(id): bias for id, bias in self.logit_bias.items()},
         }
 
 
@@ -97,8 +106,8 @@ class Conversation(Generation):
 
     reasoning: Reasoning = Reasoning()
     chat_template_kwargs: Json = {}
-    reasoning_budget_tokens: int | None = None
-    thinking_budget_tokens: int | None = None
+    reasoning_budget_tokens: Whole | None = None
+    thinking_budget_tokens: Whole | None = None
 
     def reasoning_options(self, effort: Effort | None, thinking: bool | None = None, budget: int | None = None) -> Json:
         variables = ({} if effort in (None, "none") else {"reasoning_effort": effort}) | self.chat_template_kwargs
@@ -190,7 +199,7 @@ def schema_of(format: Json | None, param: str) -> Json | None:
 
 def function_tool(name: str, description: Any, parameters: Any, strict: Any = None) -> Json:
     function = {"name": name, "description": description, "parameters": parameters, "strict": strict or None}
-    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+    return {"type": "function", "function": function}
 
 
 def function_call(id: Any, name: str, arguments: Any) -> Json:

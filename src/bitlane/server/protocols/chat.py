@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from bitlane.engine import Update
 from bitlane.server.errors import ApiError
 from bitlane.server.job import Job
-from bitlane.server.protocols.base import Conversation, Count, Effort, Served, first, text_of
+from bitlane.server.protocols.base import Conversation, Count, Effort, Messages, Objects, Served, first, text_of
 from bitlane.server.protocols.choices import ChoicesRequest, ChoicesWriter
 from bitlane.server.wire import Event, Json
 from bitlane.text.sampling import Logprob
@@ -23,10 +23,11 @@ class ChatRequest(Conversation, ChoicesRequest):
         "web_search_options": (),
         "add_generation_prompt": (True,),
         "chat_template": (),
+        "echo": (False,),
     }
 
-    messages: list[Json]
-    tools: list[Json] | None = None
+    messages: Messages
+    tools: Objects | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None

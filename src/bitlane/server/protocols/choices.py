@@ -7,11 +7,11 @@ from typing import Annotated, ClassVar, TypeVar
 from pydantic import Field
 
 from bitlane.server.errors import ApiError
-from bitlane.server.protocols.base import Fields, Generation, Stops, Writer, first, schema_of
+from bitlane.server.protocols.base import Fields, Generation, Stops, Whole, Writer, first, schema_of
 from bitlane.server.settings import MAX_CHOICES
 from bitlane.server.wire import Event, Json
 
-Limit = Annotated[int, Field(ge=-1)]  # llama.cpp's -1 is no limit
+Limit = Annotated[Whole, Field(ge=-1)]  # llama.cpp's -1 is no limit
 
 
 class StreamOptions(Fields):
@@ -19,7 +19,7 @@ class StreamOptions(Fields):
 
 
 class ChoicesRequest(Generation):
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    n: Annotated[Whole, Field(ge=1, le=MAX_CHOICES)] = 1
     max_completion_tokens: Limit | None = None
     max_tokens: Limit | None = None
     n_predict: Limit | None = None
@@ -32,7 +32,7 @@ class ChoicesRequest(Generation):
         limit = first(self.max_completion_tokens, self.max_tokens, self.n_predict)
         return self.sampling() | {
             "max_tokens": None if limit == -1 else limit,
-            "stop": [text for text in self.stop or () if text],
+            "stop": self.stop and [text for text in self.stop if text],
             "schema": first(schema_of(self.response_format, "response_format"), self.json_schema),
         }
 

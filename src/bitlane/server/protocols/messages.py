@@ -1,5 +1,6 @@
 """Anthropic's /v1/messages."""
 
+import json
 from collections.abc import Iterator
 from typing import Any, ClassVar, Literal
 
@@ -11,6 +12,8 @@ from bitlane.server.protocols.base import (
     Count,
     Effort,
     Fields,
+    Messages,
+    Objects,
     Query,
     Served,
     Stops,
@@ -28,12 +31,18 @@ from bitlane.server.wire import Event, Json
 # Claude Code's first system block. It changes with every request, and would spoil the cache.
 BILLING_HEADER = "x-anthropic-billing-header:"
 SIGNATURE = "unsigned"  # clients need one, and nothing checks it
+OMITTED = "omitted:"  # a thought that is not shown follows this in its signature, so that it comes back
 STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class Thinking(Fields):
     type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: Count | None = None
+    display: str | None = None
+
+
+class ContextManagement(Fields):
+    edits: Objects | None = None
 
 
 class OutputConfig(Fields):
@@ -52,17 +61,21 @@ class MessagesRequest(Conversation):
         ("container", "mcp_servers", "compaction", "thread"), ([],)
     )
 
-    messages: list[Json]
+    messages: Messages
     system: Any = None
     max_tokens: Count
     stop_sequences: Stops | None = None
-    tools: list[Json] | None = None
+    tools: Objects | None = None
     tool_choice: ToolChoice = ToolChoice()
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: Json | None = None
+    context_management: ContextManagement = ContextManagement()
 
     def job(self) -> Job:
+        # Claude Code always asks about old thoughts. The model's template decides those.
+        if not all(str(edit.get("type")).startswith("clear_thinking") for edit in self.context_management.edits or ()):
+            raise unsupported("context_management", "shorten the messages in the client")
         system = _system_text(self.system)
         messages = [{"role": "system", "content": system}] if system and self.messages else []
         for index, message in enumerate(self.messages):
@@ -114,6 +127,8 @@ def _messages(message: Json, param: str) -> Iterator[Json]:
     parts, calls, reasoning = [], [], ""
     for index, block in enumerate(content):
         match block:
+            case {"type": "thinking", "signature": str(signature)} if signature.startswith(OMITTED):
+                reasoning += signature.removeprefix(OMITTED)
             case {"type": "thinking", "thinking": str(text)}:
                 reasoning += text
             case {"type": "redacted_thinking"}:
@@ -136,7 +151,12 @@ def _tool(tool: Json, param: str) -> Json:
         raise unsupported(f"{param}.type", f"{tool['type']!r:.40} is Anthropic's own, so give an input_schema instead")
     match tool:
         case {"name": str(name), "input_schema": dict(schema)}:
-            return function_tool(name, tool.get("description"), schema, tool.get("strict"))
+            description = tool.get("description")
+            if examples := tool.get("input_examples"):
+                description = (
+                    f"{description or ''}\n\nExamples of its input: {json.dumps(examples, ensure_ascii=False)}"
+                )
+            return function_tool(name, description, schema, tool.get("strict"))
     raise ApiError(f"{param} is not a tool; give it a name and an input_schema", param)
 
 
@@ -147,6 +167,7 @@ class MessagesWriter(Writer[MessagesRequest]):
         super().__init__(request, served)
         self._blocks: list[Json] = []
         self._started = False
+        self._omits_thoughts = request.thinking is not None and request.thinking.display == "omitted"
 
     def update(self, index: int, update: Update) -> Iterator[Event]:
         if not self._started:  # only now is it known how much of the prompt was cached
@@ -166,7 +187,8 @@ class MessagesWriter(Writer[MessagesRequest]):
                     if not self._blocks or self._blocks[-1]["type"] != name:
                         yield from self._open({"type": name, name: ""} | ({} if name == "text" else {"signature": ""}))
                     self._blocks[-1][name] += text
-                    yield self._delta(type=f"{name}_delta", **{name: text})
+                    if name == "text" or not self._omits_thoughts:
+                        yield self._delta(type=f"{name}_delta", **{name: text})
 
     def finish(self, index: int) -> Iterator[Event]:
         yield from self._close()
@@ -192,8 +214,9 @@ class MessagesWriter(Writer[MessagesRequest]):
             return
         block = self._blocks[-1]
         if block["type"] == "thinking":
-            block["signature"] = SIGNATURE
-            yield self._delta(type="signature_delta", signature=SIGNATURE)
+            omitted = {"thinking": "", "signature": OMITTED + block["thinking"]}
+            block |= omitted if self._omits_thoughts else {"signature": SIGNATURE}
+            yield self._delta(type="signature_delta", signature=block["signature"])
         elif block["type"] == "tool_use":
             block["input"] = parse_arguments(block["input"])
         yield {"type": "content_block_stop", "index": len(self._blocks) - 1}

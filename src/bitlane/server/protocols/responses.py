@@ -3,7 +3,9 @@
 import json
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
+
+from pydantic import BeforeValidator, Field
 
 from bitlane.engine import Update
 from bitlane.server.errors import ApiError, unsupported
@@ -12,6 +14,8 @@ from bitlane.server.protocols.base import (
     Conversation,
     Count,
     Fields,
+    Messages,
+    Objects,
     Served,
     Writer,
     function_call,
@@ -21,6 +25,10 @@ from bitlane.server.protocols.base import (
 )
 from bitlane.server.protocols.response_tools import ResponseTools, custom_input, flat_name
 from bitlane.server.wire import Event, Json
+
+
+def _as_items(input: Any) -> Any:
+    return [{"role": "user", "content": input}] if isinstance(input, str) else input
 
 
 class Text(Fields):
@@ -38,14 +46,14 @@ class ResponsesRequest(Conversation):
         "truncation": ("disabled", "auto"),  # a prompt that would need it is refused
     }
 
-    input: Any
+    input: Annotated[Messages, BeforeValidator(_as_items), Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: list[Json] = []  # noqa: RUF012, as pydantic copies it
+    tools: Objects = []  # noqa: RUF012, as pydantic copies it
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: Text = Text()
-    include: list[str] | None = None
+    include: Annotated[list[str], Field(fail_fast=True)] | None = None
     metadata: Json | None = None
 
     @cached_property
@@ -55,11 +63,8 @@ class ResponsesRequest(Conversation):
     def job(self) -> Job:
         if "message.output_text.logprobs" in (self.include or ()):
             raise unsupported("include", "ask /v1/chat/completions for logprobs")
-        items = [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input
-        if not isinstance(items, list) or not items:
-            raise ApiError("input is not text or items; give a string, or a list that is not empty", "input")
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for index, item in enumerate(items):
+        for index, item in enumerate(self.input):
             _append(messages, _message(item, f"input.{index}"))
         options = {
             **self.sampling(),

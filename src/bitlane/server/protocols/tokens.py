@@ -30,7 +30,7 @@ class TokenizeRequest(Query):
 
 
 class DetokenizeRequest(Query):
-    tokens: Annotated[list[int], Field(max_length=MAX_TOKENIZED)]
+    tokens: Annotated[list[int], Field(max_length=MAX_TOKENIZED, fail_fast=True)]
 
     def answer(self, model: Model, settings: ServerSettings) -> Json:
         return dict.fromkeys(("content", "prompt"), model.detokenize(self.tokens))
