@@ -154,7 +154,7 @@ def test_new_prompt_lengths_compile_nothing(load, gpu, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("tokens", "message"),
     [([320], "out of range"), ([-1], "out of range"), ([0] * 65, "65 tokens, the context 64"), ([0.5], "whole"),
-     ([[1, 2]], "flat"), ("text", "token ids"), (None, "token ids")],
+     ([[1, 2]], "flat"), ("text", "token ids"), (None, "token ids"), (range(10**15), "the context 64")],
 )  # fmt: skip
 def test_bad_tokens_are_refused(load, tokens, message):
     with pytest.raises(BitlaneError, match=message):

@@ -112,7 +112,7 @@ class Model:
     def logits(self, token_ids: Iterable[int]) -> Array:
         """float32 (tokens, vocabulary), from a fresh state."""
         runner, worker = self._runner, self._worker
-        tokens = self._within_context(checked_ids(token_ids, runner.decoder.vocabulary))
+        tokens = self._within_context(checked_ids(token_ids, runner.decoder.vocabulary, runner.context))
         shape, host = (len(tokens), runner.decoder.vocabulary), runner.budget.host
         if (needed := math.prod(shape) * F32.itemsize) > (free := host.free_memory()):
             raise OutOfMemory(host.name, needed, free, "ask for the logits of fewer tokens")
@@ -183,7 +183,8 @@ class Model:
         runner = self._runner
         if isinstance(prompt, str):
             prompt = self._tokenizer.encode(prompt, limit=runner.context)
-        return Turn(checked_ids(prompt, runner.decoder.vocabulary) or [self._opening_token()], self._tokenizer)
+        tokens = checked_ids(prompt, runner.decoder.vocabulary, runner.context)
+        return Turn(tokens or [self._opening_token()], self._tokenizer)
 
     def _chat_turn(
         self,

@@ -1,15 +1,18 @@
 """Token ids as callers give them."""
 
+from operator import length_hint
 from typing import Any
 
 import numpy as np
 
 from bitlane.eager.libraries import LIBRARIES
-from bitlane.errors import BitlaneError
+from bitlane.errors import BitlaneError, PromptTooLong
 
 
-def checked_ids(token_ids: Any, vocabulary: int) -> list[int]:
-    """From any iterable or array of whole numbers."""
+def checked_ids(token_ids: Any, vocabulary: int, context: int | None = None) -> list[int]:
+    """From any iterable or array of whole numbers. More than the `context` are refused before they are read."""
+    if context is not None and (count := length_hint(token_ids)) > context:
+        raise PromptTooLong(count, context)
     is_array = hasattr(token_ids, "__dlpack__")
     try:
         ids = LIBRARIES[type(token_ids)].to_numpy(token_ids) if is_array else np.array(list(token_ids))
