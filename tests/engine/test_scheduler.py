@@ -144,9 +144,10 @@ def test_every_request_ends_and_nothing_leaks_or_is_written_while_shared(seed):
         meddle()
         device.step(meddle)
         device.check_holders()
-    for sequence in device.live:
-        sequence.taken = math.inf
-    device.drain()
+    while device.live:  # a reader never waits for those who have stopped reading
+        (sequence := rng.choice(device.live)).taken = math.inf
+        device.drain()
+        assert sequence not in device.live
     device.check_holders()
     assert all(len(sequence.tokens) == sequence.limit for sequence in finishing)
     assert not (device.live or device.scheduler.running or device.scheduler.waiting)
@@ -193,6 +194,17 @@ def test_a_paused_reply_gives_up_its_memory(slots):
     paused.taken = math.inf
     device.drain()
     assert len(paused.tokens) == 501
+
+
+def test_a_reader_does_not_wait_for_a_prefix_that_another_has_no_room_to_read():
+    device = Pretence(Limits(4, 128, 128, 100, 0, window_pages=7, reach=4))
+    device.add([1] * 182, 500, taken=182 - LONGEST_LEAD)  # it pauses with three pages of the window's seven
+    held_up = device.add([1] * 2000, 1, taken=0)
+    device.drain()
+    assert 0 < held_up.read < 2000
+    read = device.add([1] * 2000, 9)
+    device.drain()
+    assert len(read.tokens) == 2009
 
 
 @pytest.mark.parametrize("gpu", [False, True])

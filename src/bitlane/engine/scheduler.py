@@ -6,7 +6,7 @@ Call `plan`, start the step, and then call `advance`. A sequence may be added or
 from bisect import insort
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import chain, count, islice
 from operator import attrgetter
 from typing import Any
 
@@ -163,15 +163,16 @@ class Scheduler:
         return room // PAGE * PAGE or room * is_first
 
     def _admit(self, step: Step) -> Sequence | None:
-        """The first that may start. Only an attended one may push others out, and only unattended ones."""
+        """The first in rank that may start. Only an attended one may push others out, and only unattended ones."""
         parallel = self.limits.parallel
         if sum(sequence.is_attended for sequence in self.running) >= parallel:
             return None
         is_crowded = len(self.running) >= parallel
-        wanting = (s for s in self.waiting if s.is_attended or not (is_crowded or s.was_set_aside))
-        for sequence in islice(wanting, parallel):
+        attended = (s for s in self.waiting if s.is_attended)
+        others = () if is_crowded else (s for s in self.waiting if not (s.is_attended or s.was_set_aside))
+        for sequence in islice(chain(attended, others), parallel):
             match = self.cache.match(sequence)
-            if self._would_repeat_work(sequence, match):
+            if step.spans and self._would_repeat_work(sequence, match):  # with no spans, that other is held up
                 continue
             while not self._has_room(sequence, match):
                 idle = [s for s in self.running if not s.is_attended and s not in step.sequences]
