@@ -1,5 +1,6 @@
 """Drafters give the drafts that the reference does, and never change a token."""
 
+import asyncio
 import json
 import logging
 from pathlib import Path
@@ -116,6 +117,15 @@ def test_a_drafter_resumes_from_a_prefix_and_survives_a_small_pool(endless, name
     assert all(reply.token_ids == case["greedy"] for reply in replies)
 
 
+@pytest.mark.parametrize("name", ["llama", "qwen35", "gemma4"])
+def test_a_reply_that_was_set_aside_catches_up_without_drafts(endless, prompt, steps_of, data, name):
+    crowded = endless(name, draft=data / f"{name}.gguf", draft_max=3, context=192, pool_tokens=192)
+    prompts, options, steps = [prompt(9), prompt(9, 1)], {"seed": 1, "max_tokens": 130}, steps_of(crowded)
+    replies, expected = (model.generate_many(prompts, **options) for model in (crowded, endless(name, context=192)))
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
+    assert any(span.length > 4 for family, spans in steps if family is Family.DECODE for span in spans)
+
+
 def test_a_stop_string_or_an_end_token_within_a_draft_ends_the_reply(load):
     _, length, (case, *_) = REFERENCE["lfm2-dspark"].values()
     plain, drafting = (load("lfm2", draft=each, draft_max=length) for each in (None, DRAFTERS / "lfm2-dspark.gguf"))
@@ -124,6 +134,16 @@ def test_a_stop_string_or_an_end_token_within_a_draft_ends_the_reply(load):
     assert texts[0] == texts[1] != ""
     drafting._tokenizer.end_ids = {case["greedy"][25]}
     assert drafting.generate(case["prompt"], temperature=0).token_ids == case["greedy"][:25]
+
+
+def test_no_logprob_follows_a_stop_string_within_a_draft(endless):
+    async def streamed(reply):
+        return [logprob async for update in reply.updates() for logprob in update.logprobs]
+
+    model = endless("llama", draft="ngram", draft_max=8)
+    reply = model.generate([50] * 20, logit_bias={50: 1e9}, logprobs=0, stop=model.detokenize([50] * 3))
+    assert asyncio.run(streamed(reply)) == reply.logprobs
+    assert (len(reply.logprobs), reply.usage.rounds) == (3, 1)
 
 
 def test_a_drafter_that_is_always_wrong_is_soon_left_alone(endless, prompt, steps_of):

@@ -86,6 +86,7 @@ class Request(Sequence):
         self.tokens.append(token)
         self.texts.append(self.stream.push(token) if self.stream else "")
         if self.stream and self.stream.stopped:
+            del self.logprobs[len(self.texts) :]  # a round may have drawn further
             return "stop"
         if self.waiters and self.taken < len(self.tokens):
             self._wake()

@@ -89,7 +89,7 @@ class Rounds:
         started, lengths = time.perf_counter(), self._wanted_of_the_living(step)
         longest = max(lengths.values(), default=0)
         reach = self._programs.block if self._network and self._network.is_block else longest
-        if not (drafting := self._scheduler.lengthen(step, lengths, reach)):
+        if not lengths or not (drafting := self._scheduler.lengthen(step, lengths, reach)):
             return None
         requests = requests_of(step)
         drafts = self._read(step, requests, drafting)
