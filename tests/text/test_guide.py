@@ -128,6 +128,13 @@ def test_a_strict_tool_leaves_prose_free_and_checks_its_call(reply, syntax):
     jsonschema.validate(arguments, PARAMETERS)
 
 
+@pytest.mark.parametrize("start", ["<|python_tag|>{", '{"type": "function", ', "\n{"])
+def test_a_strict_tool_is_checked_however_llama_starts_its_call(reply, start):
+    written = start + '"name": "edit", "parameters": {"wrong": 1}}'
+    ((_, arguments),) = calls(reply(Llama3, written, tools=[tool("edit", PLACE, strict=True)]))
+    jsonschema.validate(arguments, PLACE)
+
+
 @pytest.mark.parametrize(("thought", "start"), [(OPEN, "Hm {\n</think>"), (POSSIBLE, "<think>\nHm {\n</think>")])
 def test_the_grammar_starts_after_the_thought(reply, thought, start):
     message = reply(Hermes, start + "\n\nHello", thought, schema=PLACE)

@@ -12,7 +12,7 @@ from bitlane.text.tools import Tool
 
 _RECIPIENT = r"to=(?:functions\.)?(?P<name>[^\s<]{1,256})"
 _CHANNEL = r"<\|channel\|> (?P<channel>analysis|commentary|final)"
-_FORMAT = r"(?:<\|constrain\|>)? (?:json|code)?"
+_FORMAT = r"(?:(?:<\|constrain\|>|<\|channel\|>)? (?i:json|code|commentary) ){0,2}(?:<\|constrain\|>)?"
 _HEADER = rf" (?:{_RECIPIENT} )?{_CHANNEL} (?:{_RECIPIENT} )?{_FORMAT} <\|message\|>"
 _END, _START = r" <\|end\|>", r" <\|start\|> assistant"
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar
 
 from bitlane.text.message import Deltas
 from bitlane.text.schemas import Schema, json_rule, moved
@@ -18,6 +19,7 @@ _ARGUMENTS = rf" , {KEY}(?:(?P<object>\{{)|(?P<quoted>{STRING})|null)"
 _STRUCTURE = r'[]["{}]| (?P<tag></tool_call>)'
 _IN_STRING = r'\\.|["\x00-\x1f]'
 _BRACE, _TAG = r" \}", " </tool_call>"
+_PYTHON_TAG = r"(?:<\|python_tag\|> )?"
 _CLOSERS = {"{": "}", "[": "]"}
 
 
@@ -27,6 +29,7 @@ class Hermes(Syntax):
     opening = rf"<tool_call> \{{ (?:{KEY}{OBJECT} , )?{NAME}"
     trigger = r"<tool_call> \{"
     key = "arguments"
+    optional: ClassVar[Schema] = {}  # fields that may come before the name
 
     def read(self, scanner: Scanner, opened: Match, tools: Mapping[str, Tool], out: Deltas) -> Reading[bool]:
         out.call(opened["name"])
@@ -52,16 +55,17 @@ class Hermes(Syntax):
 
     def call_rules(self, rule: str, tool: Tool) -> Iterator[str]:
         fields = {"name": {"const": tool.name}, self.key: moved(closed_parameters(tool), f"/properties/{self.key}")}
-        call = {"type": "object", "properties": fields, "required": list(fields), "additionalProperties": False}
-        yield f"{rule}: {json_rule(call, exact=tool.strict)}"
+        call = {"type": "object", "properties": self.optional | fields, "required": list(fields)}
+        yield f"{rule}: {json_rule(call | {'additionalProperties': False}, exact=tool.strict)}"
 
 
 class Llama3(Hermes):
-    """{"name": "f", "parameters": {"k": "v"}}"""
+    """{"name": "f", "parameters": {"k": "v"}}, often after <|python_tag|>"""
 
-    opening = rf'\{{ (?:"type" : "function" , )?{NAME}(?= , {KEY})'
-    trigger = r'\A\{"name"'
+    opening = rf'{_PYTHON_TAG}\{{ (?:"type" : "function" , )?{NAME}(?= , {KEY})'
+    trigger = rf'(?<=\A {_PYTHON_TAG})\{{(?:"type" : "function" , )?"name"'
     key = "parameters"
+    optional: ClassVar[Schema] = {"type": {"const": "function"}}
     bare = True
 
     def calls_rules(self, several: bool) -> Iterator[str]:
