@@ -63,7 +63,7 @@ def test_stalled_clients_hold_nobody_up_and_are_dropped(narrow, endless):
         assert narrow.metric(CANCELLED) == before + 1
 
 
-def test_a_silent_stream_is_pinged_and_a_stalled_one_does_not_hold_up_sigterm(serve, reciter, endless):
+def test_a_silent_stream_is_pinged_and_a_stalled_one_does_not_hold_up_sigterm(serve, reciter, script):
     program = "import bitlane.cli, bitlane.server.exchange as e; e.PING_SECONDS = 0.002; bitlane.cli.main()"
     sizes = ("-c", 2**17, "-np", 1, "--shutdown-timeout", 0, "--timeout", 600)
     server = serve("-m", reciter, *sizes, program=("-c", program))
@@ -74,9 +74,9 @@ def test_a_silent_stream_is_pinged_and_a_stalled_one_does_not_hold_up_sigterm(se
     with server.openai.chat.completions.stream(**long) as stream:
         assert stream.get_final_completion().choices[0].message.content == "Hello, world é!"
 
-    scores = {"stream": True, "prompt": [[97] * 1000] * 2, "echo": True, "logprobs": 200}  # more than sockets hold
-    with server.begin(COMPLETIONS, endless | scores) as stalled:
-        server.wait_for(lambda: b"logprobs" in stalled.recv(2**16, socket.MSG_PEEK))
+    echoed = {"stream": True, "input": "a", "metadata": {"note": "a" * 2**23}}  # more than sockets hold
+    with server.begin("/v1/responses", script("endless") | echoed) as stalled:
+        server.wait_for(lambda: b"response.created" in stalled.recv(2**16, socket.MSG_PEEK))
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0
 

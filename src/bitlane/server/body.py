@@ -3,11 +3,12 @@
 import asyncio
 import json
 import math
+from itertools import count
 
 from starlette.requests import Request
 
 from bitlane.server.errors import ApiError
-from bitlane.server.settings import MAX_BODY_BYTES
+from bitlane.server.settings import MAX_BODY_BYTES, MAX_OBJECTS
 from bitlane.server.wire import Json
 from bitlane.text.schemas import MAX_DEPTH, is_too_deep
 
@@ -33,8 +34,15 @@ async def read_body(request: Request, timeout: float) -> bytearray:
 def parse_body(body: bytearray) -> Json:
     """Without the fields that are null, which means the same as leaving them out."""
     too_deep = ApiError(f"the body nests deeper than the limit of {MAX_DEPTH}; flatten it")
+    objects = count(1)
+
+    def counted(value: Json) -> Json:
+        if next(objects) > MAX_OBJECTS:
+            raise ApiError(f"the body has more JSON objects than the limit of {MAX_OBJECTS:,}; send fewer messages")
+        return value
+
     try:
-        fields = json.loads(body, parse_constant=_finite, parse_float=_finite)
+        fields = json.loads(body, object_hook=counted, parse_constant=_finite, parse_float=_finite)
     except RecursionError:
         raise too_deep from None
     except ValueError as error:

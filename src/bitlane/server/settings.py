@@ -6,7 +6,8 @@ from typing import Any
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_CHOICES = 128  # n, times the prompts of a batch
-MAX_MESSAGES = 2**15  # or items of input
+MAX_OBJECTS = 2**16  # in a body: its messages, parts, calls and schemas
+MAX_ECHOED_ALTERNATIVES = 20  # for each token of a prompt
 MAX_TOKENIZED = 2**21  # tokens to or from /tokenize and /detokenize
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
 

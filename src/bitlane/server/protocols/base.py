@@ -13,7 +13,7 @@ from pydantic_core import from_json
 from bitlane.engine import Model, Reply, Update
 from bitlane.server.errors import ApiError, unsupported
 from bitlane.server.job import Job
-from bitlane.server.settings import MAX_MESSAGES, MAX_STOP_LENGTH, MAX_STOPS, ServerSettings
+from bitlane.server.settings import MAX_STOP_LENGTH, MAX_STOPS, ServerSettings
 from bitlane.server.wire import Event, Json
 
 Request = TypeVar("Request")
@@ -23,7 +23,6 @@ Count = Annotated[Whole, Field(ge=0)]
 # Without `fail_fast`, a million bad items would be a million errors, which take minutes and gigabytes.
 Objects = Annotated[list[Json], Field(fail_fast=True)]
 Biases = Annotated[dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float], Field(fail_fast=True)]
-Messages = Annotated[Objects, Field(max_length=MAX_MESSAGES)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from bitlane.engine import Update
 from bitlane.server.errors import ApiError
 from bitlane.server.job import Job
-from bitlane.server.protocols.base import Conversation, Count, Effort, Messages, Objects, Served, first, text_of
+from bitlane.server.protocols.base import Conversation, Count, Effort, Objects, Served, first, text_of
 from bitlane.server.protocols.choices import ChoicesRequest, ChoicesWriter
 from bitlane.server.wire import Event, Json
 from bitlane.text.sampling import Logprob
@@ -26,7 +26,7 @@ class ChatRequest(Conversation, ChoicesRequest):
         "echo": (False,),
     }
 
-    messages: Messages
+    messages: Objects
     tools: Objects | None = None
     tool_choice: Any = None
     parallel_tool_calls: bool | None = None

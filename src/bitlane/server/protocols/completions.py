@@ -10,6 +10,7 @@ from bitlane.server.errors import ApiError, unsupported
 from bitlane.server.job import Job
 from bitlane.server.protocols.base import Count, Served
 from bitlane.server.protocols.choices import ChoicesRequest, ChoicesWriter
+from bitlane.server.settings import MAX_ECHOED_ALTERNATIVES
 from bitlane.server.wire import Event, Json
 from bitlane.text.sampling import Logprob
 
@@ -20,7 +21,7 @@ class CompletionRequest(ChoicesRequest):
     prompt: Any
     echo: bool = False
     logprobs: Count | None = None
-    best_of: int | None = None
+    best_of: Count | None = None
 
     @property
     def prompts(self) -> list[str | list[int]]:
@@ -34,6 +35,8 @@ class CompletionRequest(ChoicesRequest):
     def job(self) -> Job:
         if self.best_of not in (None, 1, self.n):
             raise unsupported("best_of", "ask for n choices with logprobs")
+        if self.echo and (self.logprobs or 0) > MAX_ECHOED_ALTERNATIVES:
+            raise ApiError(f"with echo, the limit of logprobs is {MAX_ECHOED_ALTERNATIVES}; ask for fewer", "logprobs")
         options = self.options() | {"logprobs": self.logprobs, "prompt_logprobs": self.logprobs if self.echo else None}
         return Job(prompts=self.prompts, options=options, n=self.n, ignore_eos=self.ignore_eos)
 

@@ -12,7 +12,6 @@ from bitlane.server.protocols.base import (
     Count,
     Effort,
     Fields,
-    Messages,
     Objects,
     Query,
     Served,
@@ -61,7 +60,7 @@ class MessagesRequest(Conversation):
         ("container", "mcp_servers", "compaction", "thread"), ([],)
     )
 
-    messages: Messages
+    messages: Objects
     system: Any = None
     max_tokens: Count
     stop_sequences: Stops | None = None

@@ -14,7 +14,6 @@ from bitlane.server.protocols.base import (
     Conversation,
     Count,
     Fields,
-    Messages,
     Objects,
     Served,
     Writer,
@@ -46,7 +45,7 @@ class ResponsesRequest(Conversation):
         "truncation": ("disabled", "auto"),  # a prompt that would need it is refused
     }
 
-    input: Annotated[Messages, BeforeValidator(_as_items), Field(min_length=1)]
+    input: Annotated[Objects, BeforeValidator(_as_items), Field(min_length=1)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Objects = []  # noqa: RUF012, as pydantic copies it
