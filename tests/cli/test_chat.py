@@ -156,6 +156,25 @@ def test_chats_that_others_saved(bitlane, says_z, tmp_path, saved, outcome):
     assert ran.status == 0 and outcome in ran.err
 
 
+def test_a_loaded_system_message_stays_with_its_chat(bitlane, says_z, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a").write_text('[{"role": "system", "content": "A"}]')
+    (tmp_path / "b").write_text('[{"role": "user", "content": "B"}]')
+    (tmp_path / "b").chmod(0o640)
+    bitlane("run", *says_z, "-i", "-sys", "S", stdin=b"/load a\n/load b\n/save b\n/load a\n/clear\n/save c\n")
+    assert (contents(tmp_path / "b"), contents(tmp_path / "c")) == (["S", "B"], ["S"])
+    assert [stat.S_IMODE((tmp_path / name).stat().st_mode) for name in "bc"] == [0o640, 0o600]
+
+
+@pytest.mark.parametrize("flag", ["-f", "-sysf", "-jf", "--chat-template-file", "-i"])
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le"])
+def test_utf_16_is_never_read_as_other_text(bitlane, says_z, tmp_path, flag, encoding):
+    (tmp_path / "file").write_bytes(saved := "{}\n".encode(encoding))
+    flags, piped = ([flag], saved) if flag == "-i" else ([flag, tmp_path / "file"], b"Hi")
+    ran = bitlane("run", *says_z, "-n", 1, *flags, stdin=piped)
+    assert ran.status == 1 and "save it as UTF-8" in ran.err and "z" not in ran.out
+
+
 def test_a_reply_that_was_cut_gets_all_the_room_on_a_retry(bitlane, says_z, tmp_path):
     (tmp_path / "chat").write_text(json.dumps([{"role": role, "content": "0" * 15} for role in ("user", "assistant")]))
     ran = bitlane("run", *says_z, "-i", "-c", 64, stdin=f"/load {tmp_path}/chat\nHi\n/retry\n".encode())
@@ -207,6 +226,30 @@ def test_markdown_streams_to_what_it_is_whole(width):
     letters = "".join(whole.split())
     for text in ("vector<int>", "http://host/page", "longer_than_forty_columns", "than_forty", "日本", "<div>Theend."):
         assert text in letters
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "42.",
+        "-",
+        "1945. That year",
+        "1. a\n3. b",
+        "2*3*4, 2**3 + 4**2 and (a+b)*c*d",
+        "__init__ or _x_",
+        r"\(x\) \\ C:\_a &amp;",
+        "12\n==",
+        "| a | b |\n| - | - |\n| x|y | z |",
+    ],
+)
+def test_what_only_looks_like_markup_is_shown_as_written(text):
+    assert screen_after([(letter, False) for letter in text], 40, 24)[0] == text
+
+
+def test_lists_and_tables_are_rendered():
+    text = "- **a:** b\n  1. ***c***\n\n| d | e |\n| - | - |\n| f\\|g | |"
+    lines = screen_after([(text, False)], 40, 24)[0].split("\n")
+    assert lines[:2] == ["• a: b", "  1. c"] and "─" in lines[-2] and lines[-1] == "f|g"
 
 
 def test_a_block_taller_than_the_screen_is_shown_once():

@@ -15,7 +15,7 @@ COMMANDS = {"llama-cli": "run", "llama-server": "serve", "llama-bench": "bench"}
 LINES = [
     'llama-cli --hf-repo owner/m-GGUF --hf-file m-q4_k_m.gguf -p "The meaning to life and the universe is" -n 4',
     "llama-server --hf-repo owner/m-GGUF --hf-file m-q4_k_m.gguf -c 2048",
-    "llama-cli -hf owner/m-GGUF:Q8_0 --jinja --color -ngl 99 -fa -sm none --temp 0.6 --top-k 20 --top-p 0.95 --min-p 0 "
+    "llama-cli -hf owner/m-GGUF:Q8_0 --jinja --color -ngl 99 -fa -sm row --temp 0.6 --top-k 20 --top-p 0.95 --min-p 0 "
     "--presence-penalty 1.5 -c 512 -n 4 --no-context-shift",
     "llama-server -hf owner/m-GGUF -c 0 -fa on --jinja --reasoning-format auto -ub 64 -b 2048",
     'llama-cli --model m.gguf --threads -1 --ctx-size 512 --n-gpu-layers 99 -ot ".ffn_.*_exps.=CPU" --prio 3 '
@@ -62,7 +62,12 @@ def test_it_runs(bitlane, data, tmp_path, monkeypatch, line):
         ("--chat-template chatml", "the nearest is --chat-template-file"),
         ("-ot blk.1.=CPU", "the nearest is --n-cpu-moe"),
         ("--samplers temperature;top_k", "--samplers temperature;top_k is not"),
-        ("-sp", "has no -sp"),
+        ("-sp", "has no -sp; leave it out"),
+        ("-np 2", "-np 2 is not implemented; the nearest is `serve -np`"),
+        ("-nkvo --temp 0", "-nkvo is not implemented; the nearest is -ngl"),
+        ("-b --no-thinking", "-b lacks its value"),
+        ("-e=1", "-e takes no value"),
+        ("-j {,}", "--json-schema is not JSON: Expecting property name"),
         ("-ptc 4", "has no -ptc"),
         ("--temprature 1", "the nearest is --temperature"),
         ("-b", "-b lacks its value"),
@@ -76,7 +81,9 @@ def test_a_flag_that_we_lack_is_refused_by_name(bitlane, llama, flags, refusal):
 
 def test_each_nearest_flag_exists():
     commands = typer.main.get_command(app).commands.values()
-    flags = {flag for command in commands for option in command.params for flag in option.opts}
+    flags = {
+        flag for command in commands for option in command.params for flag in (*option.opts, *option.secondary_opts)
+    }
     assert {nearest for nearest in llama_flags.NEAREST.values() if nearest.startswith("-")} <= flags
 
 

@@ -29,13 +29,18 @@ class WholeWordCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options: list[Any] = [param for param in self.get_params(ctx) if param.param_type_name == "option"]
         own = {name: not option.is_flag for option in options for name in (*option.opts, *option.secondary_opts)}
-        return super().parse_args(ctx, list(_own_words(deque(args), own, f"bitlane {self.name}")))
+        return super().parse_args(ctx, list(_own_words(deque(args), own, f"`{self.name}`")))
 
 
 def show_version(is_asked: bool) -> None:
     if is_asked:
         print(f"bitlane {bitlane.__version__}")
         raise Exit
+
+
+def require_one(flag: str, value: str | None, other_flag: str, other_value: str | None) -> None:
+    if value is not None and other_value is not None:
+        raise BitlaneError(f"both {flag} and {other_flag} are given, for the same thing; give one of them")
 
 
 def _own_words(words: deque[str], takes_value: Mapping[str, bool], command: str) -> Iterator[str]:
@@ -51,7 +56,9 @@ def _own_words(words: deque[str], takes_value: Mapping[str, bool], command: str)
         if flag not in takes_value:
             yield from _foreign(flag, value, words, takes_value, command)
         elif value is not None:
-            yield from (flag, value) if takes_value[flag] else [word]
+            if not takes_value[flag]:
+                raise BadFlag(f"{flag} takes no value; give it alone")
+            yield from (flag, value)
         else:
             yield from (flag, words.popleft()) if takes_value[flag] and words else [flag]
 
@@ -72,17 +79,19 @@ def _foreign(flag: str, value: str | None, rest: deque[str], own: Mapping[str, b
             rest.popleft()
         return []
     if flag in llama_flags.HARMLESS_VALUES:
-        if value is None and not rest:
-            raise BadFlag(f"{flag} lacks its value; give one")
-        value = rest.popleft() if value is None else value
-        if re.fullmatch(llama_flags.HARMLESS_VALUES[flag], value, re.DOTALL):
+        if value is None and rest and not re.match("--?[a-z]", rest[0]):
+            value = rest.popleft()
+        if value is None:
+            if flag not in llama_flags.SWITCHES_BUT_IN_BENCH:
+                raise BadFlag(f"{flag} lacks its value; give one")
+        elif re.fullmatch(llama_flags.HARMLESS_VALUES[flag], value, re.DOTALL):
             return []
-        if flag in llama_flags.PLACEMENT and llama_flags.EXPERTS_ON_CPU.fullmatch(value):
+        elif flag in llama_flags.PLACEMENT and llama_flags.EXPERTS_ON_CPU.fullmatch(value):
             return ["--cpu-moe"]
     given = flag if value is None or flag not in llama_flags.HARMLESS_VALUES else f"{flag} {value:.60}"
     if nearest := llama_flags.NEAREST.get(flag):
         if not nearest.startswith("-") or nearest in own:
             raise BadFlag(f"{given} is not implemented; the nearest is {nearest}")
-    elif alike := difflib.get_close_matches(flag, own, 1, 0.7):
+    elif len(flag) > 4 and (alike := difflib.get_close_matches(flag, own, 1, 0.7)):  # short ones all look alike
         raise BadFlag(f"{command} has no {given}; the nearest is {alike[0]}, and -h lists all")
     raise BadFlag(f"{command} has no {given}; leave it out, or see -h")

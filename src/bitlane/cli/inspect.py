@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from bitlane.cli.flags import require_one
 from bitlane.cli.model_options import Context, ModelOptions
 from bitlane.cli.options import Json, with_option_groups
 from bitlane.cli.output import print_table, printable
@@ -21,6 +22,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show what a file holds, the memory that it needs, and whether it runs here. No weights are read."""
+    require_one("MODEL", name, "-m", options.model)
     file = replace(options, model=options.model if name is None else name).file()
     report = summary.contents(file) | summary.prospects(file, options.settings(context))
     if as_json:

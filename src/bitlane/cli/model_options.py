@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from bitlane.cli.flags import BadFlag
+from bitlane.cli.flags import BadFlag, require_one
 from bitlane.cli.options import Disable, Threads
 from bitlane.engine import Runner, Settings
 from bitlane.engine.settings import CACHE_TYPES
@@ -153,8 +153,7 @@ class ModelOptions:
         return replace(file, metadata=metadata)
 
     def _name(self) -> str | None:
-        if self.model is not None and self.repository is not None:
-            raise BitlaneError("both -m and -hf name a model; give one of them")
+        require_one("-m", self.model, "-hf", self.repository)
         if self.repository_file is None:
             return self.repository if self.model is None else self.model
         if self.repository is None:
@@ -163,8 +162,7 @@ class ModelOptions:
 
     def _draft(self) -> str | None:
         """Of several types, one with a model is taken."""
-        if self.draft_model is not None and self.draft_repository is not None:
-            raise BitlaneError("both -md and -hfd name a drafter; give one of them")
+        require_one("-md", self.draft_model, "-hfd", self.draft_repository)
         named = self.draft_repository if self.draft_model is None else self.draft_model
         if self.draft_type is None:
             return "auto" if named is None else named

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from bitlane.cli.flags import BadFlag
+from bitlane.cli.flags import BadFlag, require_one
 from bitlane.text.prompts import read_text
 
 RANDOM_SEEDS = (-1, 2**32 - 1)  # as in llama.cpp
@@ -40,7 +40,6 @@ class ReplyOptions:
 
     def sampling(self) -> dict[str, Any]:
         """Options of `generate` and `chat`. Those not given are left out, as the file may have its own."""
-        schema = self.json_schema if self.json_schema_file is None else read_text(self.json_schema_file)
         options = {
             "temperature": self.temp,
             "top_k": self.top_k and max(self.top_k, 0),
@@ -52,10 +51,16 @@ class ReplyOptions:
             "logit_bias": self.logit_bias and dict(map(_bias, self.logit_bias)),
             "seed": None if self.seed in RANDOM_SEEDS else self.seed,
             "stop": self.stop,
-            "schema": None if schema is None else _object("--json-schema", schema),
+            "schema": self._schema(),
         }
         limit = {"max_tokens": None if self.predict < 0 else self.predict}
         return limit | {name: value for name, value in options.items() if value is not None}
+
+    def _schema(self) -> dict[str, Any] | None:
+        require_one("-j", self.json_schema, "-jf", self.json_schema_file)
+        if self.json_schema_file is not None:
+            return _object(self.json_schema_file, read_text(self.json_schema_file))
+        return None if self.json_schema is None else _object("--json-schema", self.json_schema)
 
     def turn(self) -> dict[str, Any]:
         """The options that only `chat` has."""
@@ -76,8 +81,11 @@ def _bias(text: str) -> tuple[int, float]:
     return int(parts[1]), float(parts[2])
 
 
-def _object(flag: str, text: str) -> dict[str, Any]:
+def _object(source: str, text: str) -> dict[str, Any]:
     try:
-        return {**json.loads(text)}
-    except (ValueError, TypeError, RecursionError):
-        raise BadFlag(f"{flag} is {text!r:.40}; give a JSON object") from None
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadFlag(f"{source} is not JSON: {error if text.strip() else 'it is empty'}; give a JSON object") from None
+    if not isinstance(parsed, dict):
+        raise BadFlag(f"{source} is {text!r:.40}; give a JSON object")
+    return parsed

@@ -10,6 +10,7 @@ from typing import Annotated
 from typer import Option
 
 from bitlane.cli.chat import Conversation, Session
+from bitlane.cli.flags import require_one
 from bitlane.cli.model_options import Context, ModelOptions
 from bitlane.cli.options import with_option_groups
 from bitlane.cli.output import note
@@ -45,8 +46,8 @@ def run(
     context: Context = None,
 ) -> None:
     """Answer one prompt, from -p, -f or a pipe, or else chat."""
-    _require_one("-p", prompt, "-f", file)
-    _require_one("-sys", system, "-sysf", system_file)
+    require_one("-p", prompt, "-f", file)
+    require_one("-sys", system, "-sysf", system_file)
     if escape:
         prompt, system = (text and _unescaped(text) for text in (prompt, system))
     system = system if system_file is None else _contents(system_file)
@@ -61,10 +62,10 @@ def run(
     conversation.check(prompt or "Hi")  # so that a refusal is all that is printed
     note(f"{runner.file.path.name} on {runner.budget}, context {runner.context:,}")
     session = Session(conversation, runner.bytes_a_token, is_markdown=not raw and "schema" not in sampling)
-    if prompt is not None:
-        session.answer(prompt)
     if prompt is None or (interactive and not single_turn):
-        session.chat(history, multiline=multiline, single_turn=single_turn)
+        session.chat(prompt, history, multiline=multiline, single_turn=single_turn)
+    else:
+        session.answer(prompt)
 
 
 def _whole_prompt(prompt: str | None, file: str | None, interactive: bool) -> str | None:
@@ -89,8 +90,3 @@ def _contents(path_or_stdin: str) -> str:
 
 def _unescaped(text: str) -> str:
     return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[0]), text)
-
-
-def _require_one(flag: str, value: str | None, other_flag: str, other_value: str | None) -> None:
-    if value is not None and other_value is not None:
-        raise BitlaneError(f"both {flag} and {other_flag} give the text; give one of them")

@@ -24,7 +24,10 @@ def read_text(path_or_stdin: str | os.PathLike[str] = STDIN) -> str:
     if len(data) > MAX_BYTES:
         raise BitlaneError(f"{name} is longer than the limit of {MAX_BYTES >> 20} MiB; give a shorter text")
     try:
-        return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
+        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise BitlaneError(f"line {line} of {name} is not UTF-8; save it as UTF-8") from error
+    if "\0" in text:  # UTF-16 without a BOM would pass for UTF-8
+        raise BitlaneError(f"{name} is not UTF-8 text, as it has a NUL; save it as UTF-8")
+    return text

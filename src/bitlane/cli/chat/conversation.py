@@ -2,6 +2,7 @@
 
 import json
 import os
+import stat
 from bisect import bisect_left
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,10 +27,11 @@ class Conversation:
         self, model: Model, system: str | None, sampling: Mapping[str, Any], turn: Mapping[str, Any] | None
     ) -> None:
         self._model, self._sampling, self._turn = model, sampling, turn
-        self._system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
+        self._own_system: list[Message] = [] if system is None else [{"role": "system", "content": system}]
         self._begin([])
 
-    def _begin(self, turns: list[list[Message]]) -> None:
+    def _begin(self, turns: list[list[Message]], system: list[Message] | None = None) -> None:
+        self._system = system or self._own_system
         self._turns = turns  # each is a message of the user's, and those that follow it
         self._asked = [*turns[:-1], turns[-1][:1]] if turns else []  # what the latest reply is to
         self._forgotten = self._retries = 0
@@ -71,6 +73,7 @@ class Conversation:
             raise BitlaneError(f"{name} exists, and is not this chat's; give another name")
         try:
             with replacing(path) as partial:
+                partial.touch(stat.S_IMODE(path.stat().st_mode) if path.exists() else 0o600)  # a chat is private
                 partial.write_text(
                     json.dumps(messages, ensure_ascii=False, indent=2) + "\n", "utf-8", "backslashreplace"
                 )
@@ -80,7 +83,7 @@ class Conversation:
         return len(messages)
 
     def load(self, name: str) -> int:
-        """A system message in the file takes the place of ours."""
+        """A system message in the file takes the place of ours, for that chat."""
         try:
             given = json.loads(read_text(local_path(name).absolute()))
         except (ValueError, RecursionError) as error:
@@ -94,8 +97,7 @@ class Conversation:
                 turns.append([message])
             else:
                 turns[-1].append(message)
-        self._system = system or self._system
-        self._begin(turns)
+        self._begin(turns, system)
         self._file = _resolved(name)
         return len(given)
 

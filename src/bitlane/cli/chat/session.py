@@ -43,9 +43,14 @@ class Session:
             note("/retry answers again without the earlier turns")
         note(_speeds(reply, self._bytes_a_token))
 
-    def chat(self, history: str | None, *, multiline: bool, single_turn: bool) -> None:
-        """Ctrl-C drops the turn in progress."""
+    def chat(self, first: str | None, history: str | None, *, multiline: bool, single_turn: bool) -> None:
+        """Ctrl-C drops the turn in progress. The first, from the command line, is never a command."""
         read, keys = _reader(history, multiline)
+        if first is not None:
+            try:
+                self.answer(first)
+            except KeyboardInterrupt:
+                note("interrupted")
         note("/help lists the commands.")
         with suppress(EOFError):
             while (text := read()).strip() != "/exit":
@@ -81,11 +86,17 @@ class Session:
 def _reader(history: str | None, multiline: bool) -> tuple[Callable[[], str], dict[str, str]]:
     """What reads a turn, and what its keys do."""
     if not (sys.stdin.isatty() and (sys.stdout.isatty() or sys.stderr.isatty())):
-        return lambda: input("\n> "), {}
+        return _next_line, {}
     from bitlane.cli.chat.editor import Editor
 
     editor = Editor([command.split()[0] for command in COMMANDS], history, multiline=multiline)
     return editor.read, editor.keys
+
+
+def _next_line() -> str:
+    if "\0" in (line := input("\n> ")):
+        raise BitlaneError("standard input is not UTF-8 text, as it has a NUL; save it as UTF-8")
+    return line
 
 
 def _print(reply: Reply) -> None:
