@@ -136,7 +136,8 @@ def test_ctrl_c_at_any_point_leaves_the_model_usable(endless, call):
         "generate": lambda: "".join(model.generate([1, 2], max_tokens=2, seed=1)),
         "generate_many": lambda: [reply.token_ids for reply in model.generate_many([[1], [2]], max_tokens=2, seed=1)],
     }[call]
-    wanted = run()
+    wanted, bystander = run(), model.generate([1], max_tokens=50)
+    bystander._request.taken = -LONGEST_LEAD  # so that it stays paused
     for point in itertools.count():
         events = itertools.count()
 
@@ -153,3 +154,4 @@ def test_ctrl_c_at_any_point_leaves_the_model_usable(endless, call):
             assert np.array_equal(other.submit(run).result(30), wanted)
         if next(events) <= point:
             break
+    assert len(bystander.token_ids) == 50

@@ -40,7 +40,8 @@ class Engine:
             self._end(request, "length")
 
     def cancel(self, request: Request) -> None:
-        self._end(request, "cancelled")
+        if request.age >= 0:  # else Ctrl-C came before it was sent
+            self._end(request, "cancelled")
 
     def step(self) -> bool:
         """Returns whether there was anything to do."""

@@ -23,7 +23,7 @@ class Sequence:
     is_followed: bool = True  # a drafter, if there is one, has read all of it too
 
     # The rest is the scheduler's.
-    age: int = 0
+    age: int = -1  # until it is added
     read: int = 0  # tokens that are in its pages and its state
     pages: list[int] = field(default_factory=list)
     window_pages: list[int] = field(default_factory=list)
