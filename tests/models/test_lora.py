@@ -64,6 +64,13 @@ def test_two_scaled_adapters(draft, tmp_path, name):
     assert nmse(logits(model.source, lora=adapters), expected) < 1e-4 < 1e-2 < nmse(logits(model.source), expected)
 
 
+def test_layers_that_share_a_cache_ignore_an_adapter_of_their_keys(draft, tmp_path):
+    model = draft("gemma4")
+    model.tensors |= {key.replace("blk.2", "blk.4"): model.tensors[key] for key in model.named(r"blk\.2\.attn_[kv]")}
+    adapter = adapt(model, tmp_path / "a.gguf", 4, 8, pattern=r"attn_[qkv]\.weight")
+    assert nmse(logits(model.source, lora=adapter), logits(model.save(), "reference")) < 1e-4
+
+
 def test_packed_weights_on_each_device(draft, tmp_path, device):
     model = draft("llama")
     packed = {

@@ -127,8 +127,10 @@ class Parameters:
         return self.constant(self.prefix + name, np.full(1, value, F32))
 
     def skip(self, *names: str) -> None:
-        """Tensors that a file may hold, though they play no part."""
+        """Tensors that a file or an adapter may hold, though they play no part."""
         self.used.update(f"{self.prefix}{name}.{suffix}" for name in names for suffix in ("weight", "bias", "scale"))
+        for adapter in self.adapters:
+            adapter.used.update(f"{self.prefix}{name}.weight.lora_{half}" for name in names for half in "ab")
 
     def cache(self, name: str, heads: int, size: int) -> Tensor:
         return self._tensor(self.prefix + name, *self._pages(name, self.pages, heads, size), Use.CACHE)
