@@ -63,16 +63,16 @@ def test_stalled_clients_hold_nobody_up_and_are_dropped(narrow, endless):
         assert narrow.metric(CANCELLED) == before + 1
 
 
-def test_a_silent_stream_is_pinged_and_a_stalled_one_does_not_hold_up_sigterm(serve, reciter, script):
+def test_a_stream_is_pinged_and_a_stalled_one_does_not_hold_up_sigterm(serve, reciter, script):
     program = "import bitlane.cli, bitlane.server.exchange as e; e.PING_SECONDS = 0.002; bitlane.cli.main()"
     sizes = ("-c", 2**17, "-np", 1, "--shutdown-timeout", 0, "--timeout", 600)
     server = serve("-m", reciter, *sizes, program=("-c", program))
-    long = {"model": "any", "messages": [{"role": "user", "content": "a" * 1000}], "max_tokens": 9}
-    assert ": ping\n\n" in server.ask("/v1/messages", long | {"stream": True}).text
-    with server.anthropic.messages.stream(**long) as stream:
-        assert stream.get_final_text() == "Hello, world é!"
-    with server.openai.chat.completions.stream(**long) as stream:
-        assert stream.get_final_completion().choices[0].message.content == "Hello, world é!"
+    asked = {"model": "any", "messages": HI, "max_tokens": 10**6, "extra_body": script("endless")}
+    for create in (server.anthropic.messages.create, server.openai.chat.completions.create):
+        with create(**asked, stream=True) as stream:
+            assert ": ping" in stream.response.iter_lines()
+        with create(**asked | {"max_tokens": 50}, stream=True) as stream:  # the packages pass over them
+            assert "on and" in str(list(stream))
 
     echoed = {"stream": True, "input": "a", "metadata": {"note": "a" * 2**23}}  # more than sockets hold
     with server.begin("/v1/responses", script("endless") | echoed) as stalled:
