@@ -4,6 +4,7 @@ import io
 import json
 import os
 import select
+import signal
 import stat
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from rich.console import Console
 
 import bitlane as bl
 from bitlane.cli.chat.screen import Page
+from bitlane.engine import Reply
 
 PATIENCE_SECONDS = 120
 CTRL_C, CTRL_D, UP, ALT_ENTER = "\x03", "\x04", "\x1b[A", "\x1b\r"
@@ -154,6 +156,19 @@ def test_chats_that_others_saved(bitlane, says_z, tmp_path, saved, outcome):
     (tmp_path / "chat").write_bytes(saved)
     ran = bitlane("run", *says_z, "-i", "-n", 2, stdin=f"/load {tmp_path}/chat\n/retry\n".encode())
     assert ran.status == 0 and outcome in ran.err
+
+
+def test_a_second_ctrl_c_does_not_end_the_chat(bitlane, says_z, monkeypatch):
+    def pressing_twice(reply):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        finally:
+            signal.raise_signal(signal.SIGINT)
+            print("cleared up")
+
+    monkeypatch.setattr(Reply, "__iter__", pressing_twice)
+    ran = bitlane("run", *says_z, "-i", "-p", "Hi", stdin=b"Hello\n")
+    assert (ran.status, ran.err.count("interrupted"), ran.out.count("cleared up")) == (0, 2, 2)
 
 
 def test_a_loaded_system_message_stays_with_its_chat(bitlane, says_z, tmp_path, monkeypatch):

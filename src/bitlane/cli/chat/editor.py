@@ -33,8 +33,8 @@ class Editor:
 
     def read(self) -> str:
         """Ctrl-C gives an empty turn, and Ctrl-D raises EOFError."""
-        note("")
         try:
+            note("")
             return self._session.prompt()
         except KeyboardInterrupt:
             if not self._session.default_buffer.text:

@@ -35,9 +35,9 @@ def show(reply: Reply) -> None:
                 page.draw()
                 next_frame = started + min(1, (time.monotonic() - started) / DRAWING_SHARE)
 
-    with _undisturbed():
+    with _undisturbed(), asyncio.Runner() as runner:
         try:
-            asyncio.run(follow())
+            runner.get_loop().run_until_complete(follow())  # `run` would log a Ctrl-C that lands within the task
         finally:
             page.draw()
 

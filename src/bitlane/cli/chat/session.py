@@ -1,9 +1,10 @@
 """Taking turns and commands, and showing the replies."""
 
 import re
+import signal
 import sys
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 
 from bitlane.cli.chat.conversation import Conversation
 from bitlane.cli.output import is_screen, note, printable
@@ -47,22 +48,19 @@ class Session:
         """Ctrl-C drops the turn in progress. The first, from the command line, is never a command."""
         read, keys = _reader(history, multiline)
         if first is not None:
-            try:
+            with _interruptible():
                 self.answer(first)
-            except KeyboardInterrupt:
-                note("interrupted")
         note("/help lists the commands.")
         with suppress(EOFError):
             while (text := read()).strip() != "/exit":
                 try:
-                    if command := _COMMAND.fullmatch(text.strip()):
-                        self._obey(command[1] or command[2], command[4], keys)
-                    elif text.strip():
-                        self.answer(text)
-                        if single_turn:
-                            return
-                except KeyboardInterrupt:
-                    note("interrupted")
+                    with _interruptible():
+                        if command := _COMMAND.fullmatch(text.strip()):
+                            self._obey(command[1] or command[2], command[4], keys)
+                        elif text.strip():
+                            self.answer(text)
+                            if single_turn:
+                                return
                 except BitlaneError as error:
                     note(f"bitlane: {error}")
 
@@ -81,6 +79,23 @@ class Session:
                 note(f"loaded {self._conversation.load(name)} messages")
             case _:
                 raise BitlaneError(f"{command} needs a file; type {command} chat.json")
+
+
+@contextmanager
+def _interruptible() -> Iterator[None]:
+    """Ctrl-C ends the block. A second one, while that is cleared up, must not end the chat."""
+
+    def interrupt(*_: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    usual = signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    except KeyboardInterrupt:
+        note("interrupted")
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _reader(history: str | None, multiline: bool) -> tuple[Callable[[], str], dict[str, str]]:
