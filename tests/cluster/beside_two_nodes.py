@@ -95,6 +95,8 @@ def test_the_builder_has_safe_defaults_and_scales_by_waiting_requests(monkeypatc
         with pytest.raises(BitlaneError, match="args") as raised:
             build({"model": "a.gguf", "server": wrong})
         assert KEY not in str(raised.value)
+    for server, hosts in (({"alias": "a"}, ["*"]), ({"allowed_hosts": []}, [])):
+        assert build({"model": "a.gguf", "server": server})._bound_deployment.init_args[1].allowed_hosts == hosts
     application = build({"model": "a.gguf", "max_replicas": 3, "load": {"device": "cuda:0,cuda:1", "parallel": 9}})
     engines = application._bound_deployment.init_args[0]._bound_deployment
     scaling = engines._deployment_config.autoscaling_config

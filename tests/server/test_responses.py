@@ -109,6 +109,11 @@ def test_the_effort_reaches_the_template(create):
     assert create(reasoning={"effort": "minimal"}).usage.input_tokens == create().usage.input_tokens + len("minimal")
 
 
+def test_a_namespaces_description_reaches_the_model(create, tools):
+    longer = tools[2] | {"description": "Time zones"}
+    assert create(tools=[longer]).usage.input_tokens == create(tools=[tools[2]]).usage.input_tokens + len(" zones")
+
+
 def test_a_cut_reply_is_incomplete(create):
     response = create(max_output_tokens=4)
     assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")

@@ -105,7 +105,8 @@ def build(args: Mapping[str, Any]) -> Application:
         raise BitlaneError(f"args.{'.'.join(map(str, first['loc']))} is wrong: {first['msg']}") from None
     if given.server.api_keys:
         raise BitlaneError("Ray shows an application's args to all who ask; give the keys in BITLANE_API_KEY")
-    settings = replace(given.server, api_keys=read_keys(), allowed_hosts=given.server.allowed_hosts or [ANY])
+    hosts = given.server.allowed_hosts if "allowed_hosts" in args.get("server", {}) else [ANY]
+    settings = replace(given.server, api_keys=read_keys(), allowed_hosts=hosts)
     if not (settings.api_keys or given.allow_no_key):
         raise BitlaneError("anyone who can reach Ray's proxy could use the model; set BITLANE_API_KEY, or allow_no_key")
     options: dict[str, Any] = {"device": "cuda", **given.load}

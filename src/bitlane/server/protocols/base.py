@@ -93,10 +93,11 @@ class Generation(Fields, ABC):
 
     def sampling(self) -> Json:
         same = {"temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "seed"}
+        biases = self.logit_bias
         return {name: getattr(self, name) for name in same} | {
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "repeat_penalty": first(self.repeat_penalty, self.repetition_penalty),
-            "logit_bias": self.logit_bias and {int(id): bias for id, bias in self.logit_bias.items()},
+            "logit_bias": None if biases is None else {int(id): bias for id, bias in biases.items()},
         }
 
 

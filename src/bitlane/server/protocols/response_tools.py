@@ -19,7 +19,8 @@ class ResponseTools:
             match tool:
                 case {"type": "namespace", "name": str(namespace), "tools": list(members)}:
                     for place, member in enumerate(members):
-                        self._add(member, namespace, f"tools.{index}.tools.{place}")
+                        preface = None if place else tool.get("description")  # the model need read it only once
+                        self._add(member, namespace, f"tools.{index}.tools.{place}", preface)
                 case _:
                     self._add(tool, None, f"tools.{index}")
 
@@ -40,7 +41,7 @@ class ResponseTools:
         empty = "arguments" if origin["type"] == "function_call" else "input"
         return {"id": new_id("fc_"), "call_id": call_id, **origin, empty: ""}
 
-    def _add(self, tool: Any, namespace: str | None, param: str) -> None:
+    def _add(self, tool: Any, namespace: str | None, param: str, preface: object = None) -> None:
         match tool:
             case {"type": "function", "name": str(name)}:
                 kind, description, parameters = "function_call", tool.get("description"), tool.get("parameters")
@@ -51,6 +52,7 @@ class ResponseTools:
             case _:
                 raise ApiError(f"{param} is not a tool; give it a type and a name", param)
         flat = flat_name(namespace, name)
+        description = f"{preface}\n\n{description or ''}".strip() if preface else description
         self.functions.append(function_tool(flat, description, parameters, tool.get("strict")))
         self._origins[flat] = {"type": kind, "name": name} | ({"namespace": namespace} if namespace else {})
 
