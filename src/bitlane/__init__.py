@@ -8,6 +8,6 @@ from bitlane.engine import load
 from bitlane.errors import BitlaneError
 from bitlane.files.gguf_file import read_gguf
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 __all__ = ["BitlaneError", "QTensor", "concat", "copy", "load", "mul_mat", "read_gguf"]
