@@ -207,6 +207,14 @@ def test_a_reader_does_not_wait_for_a_prefix_that_another_has_no_room_to_read():
     assert len(read.tokens) == 2009
 
 
+@pytest.mark.parametrize("window_pages", [0, 8])
+def test_short_requests_fill_a_pool_that_just_holds_them(window_pages):
+    device = Pretence(Limits(8, 128, 128, 8, 0, window_pages=window_pages, reach=window_pages // 2))
+    paused = [device.add([n], 16, taken=1 - LONGEST_LEAD) for n in range(8)]
+    device.drain()
+    assert [len(sequence.tokens) for sequence in paused] == [2] * 8
+
+
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize("most", [1, 37, 512, 2048])
 def test_a_prompt_is_padded_by_little(most, gpu):

@@ -195,10 +195,11 @@ class Scheduler:
         )
 
     def _has_room(self, sequence: Sequence, match: Match) -> bool:
-        """With a page to spare for each of the others, or the newcomer would soon be set aside."""
-        pages = ceil_div(sequence.length, PAGE) - len(match.pages) + len(self.running)
+        """With a page to spare for each other that may grow, or the newcomer would soon be set aside."""
+        growing = sum(len(s.pages) * PAGE < s.to_read for s in self.running)
+        pages = ceil_div(sequence.length, PAGE) - len(match.pages) + growing
         has_slot = not self.limits.slots or len(self.running) + 1 < self.limits.slots
-        resumed, others = len(match.pages) * PAGE, len(self.running)
+        resumed, others = len(match.pages) * PAGE, sum(len(s.window_pages) * PAGE < s.to_read for s in self.running)
         has_window = not self.windows or self.windows.has_room(sequence, match.window_keys, resumed, others)
         return has_slot and has_window and pages <= self.cache.pages.spare(match.pages)
 

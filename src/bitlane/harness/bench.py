@@ -82,7 +82,7 @@ def bench(model: Model, test: Test, repetitions: int, seed: int | None = None) -
     limits = model._runner.limits
     most = min(limits.parallel, limits.pages * PAGE // round_up(test.context, PAGE), (limits.slots or math.inf) - 1)
     if limits.window_pages:
-        most = min(most, limits.window_pages // min(round_up(test.context, PAGE) // PAGE, limits.reach + 1))
+        most = min(most, limits.window_pages // min(round_up(test.context, PAGE) // PAGE, limits.reach + 2))
     if test.n_parallel > most:
         raise BitlaneError(f"the sequences of {test} do not fit in memory together; lower -npl or -d")
     if test.synthetic_length and not model._runner.drafter:
