@@ -209,7 +209,8 @@ def gemma4_layer(p: Preset, index: int) -> Iterator[Tensor]:
     # Its scores are not scaled, so the norms keep them small.
     yield from (t for t in attention(own, norm_gain=own.head**-0.25) if not t.name.startswith(absent))
     yield from (norm(name, p.embd) for name in ("post_attention_norm", "ffn_norm", "post_ffw_norm"))
-    yield from (*feed_forward(p), norm("layer_output_scale", 1, gain=0.6))
+    # A layer that shrank the stream would make the next one's share of it larger, and so amplify every rounding.
+    yield from (*feed_forward(p), Tensor("layer_output_scale.weight", (1,), (0.97, 1.03)))
     if p.experts:
         yield from (norm(name, p.embd) for name in ("post_ffw_norm_1", "pre_ffw_norm_2", "post_ffw_norm_2"))
         yield f32_matrix("ffn_gate_inp", p.experts, p.embd)
