@@ -8,7 +8,7 @@ from gguf import TokenType
 from bitlane.text.chat import ChatTemplate
 from bitlane.text.dialogue import dialogue_for
 from bitlane.text.message import assemble
-from bitlane.text.syntax import Gemma, Harmony, Hermes, Llama3, Pythonic, Thought, Xml, syntax_of
+from bitlane.text.syntax import Gemma, Harmony, Hermes, Llama3, Mistral, Pythonic, Thought, Xml, syntax_of
 from bitlane.text.tokenizer import Tokenizer
 from bitlane.text.tools import Toolbox
 
@@ -72,6 +72,14 @@ TEMPLATES = {
         f"{IF_CALLS}{{{{ raise_exception('One') if m.content or m.tool_calls | length > 1 }}}}{{% endif %}}"
         + each_call(HARMONY_CALL, ""),
     ),
+    "mistral": template(
+        LISTED,
+        calls=each_call(
+            "{{ raise_exception('Nine') if c.id | length != 9 }}"
+            "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+            "",
+        ),
+    ),
     "no tools": template(),
 }
 HERMES = '<tool_call>\n{"name": "f", "arguments": {"a": "é\\n", "n": 1}}\n</tool_call>'
@@ -91,6 +99,7 @@ REPLIES = {
         "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
         ' to=functions.f<|channel|>commentary json<|message|>{"a": "é\\n", "n": 1}',
     ),
+    "mistral": (Mistral, 'Well.[TOOL_CALLS]f[ARGS]{"a": "é\\n", "n": 1}[TOOL_CALLS]f[ARGS]{}'),
     "no tools": (type(None), f"Well.\n{HERMES}"),
 }
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Finds things"}}]

@@ -12,11 +12,11 @@ from bitlane.text.grammars import Grammars
 from bitlane.text.guide import Guide
 from bitlane.text.message import assemble
 from bitlane.text.parser import ReplyParser
-from bitlane.text.syntax import Gemma, Harmony, Hermes, Llama3, Pythonic, Thought, Xml
+from bitlane.text.syntax import Gemma, Harmony, Hermes, Llama3, Mistral, Pythonic, Thought, Xml
 from bitlane.text.tokenizer import Tokenizer
 from bitlane.text.tools import Toolbox
 
-SYNTAXES = [Xml, Hermes, Pythonic, Llama3, Gemma, Harmony]
+SYNTAXES = [Xml, Hermes, Pythonic, Llama3, Gemma, Harmony, Mistral]
 RAW_TEXT_ENDS = {Xml: "\n</parameter>\n", Gemma: '<|"|>'}
 OPEN, POSSIBLE, OVER = Thought
 PLACE = {"type": "object", "properties": {"x": {"type": "integer"}}, "required": ["x"], "additionalProperties": False}

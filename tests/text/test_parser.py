@@ -8,7 +8,7 @@ import pytest
 
 from bitlane.text.message import assemble
 from bitlane.text.parser import ReplyParser
-from bitlane.text.syntax import Gemma, Harmony, Hermes, Llama3, Pythonic, Thought, Xml
+from bitlane.text.syntax import Gemma, Harmony, Hermes, Llama3, Mistral, Pythonic, Thought, Xml
 from bitlane.text.tools import Tool
 
 PARAMETERS = {
@@ -25,7 +25,7 @@ PARAMETERS = {
 }
 TOOLS = {name: Tool(name, PARAMETERS) for name in ("edit", "files.read")}
 OPEN, POSSIBLE, OVER = Thought
-SYNTAXES = [Xml, Hermes, Pythonic, Llama3, Gemma, Harmony]
+SYNTAXES = [Xml, Hermes, Pythonic, Llama3, Gemma, Harmony, Mistral]
 
 
 def xml(name="edit", **arguments):
@@ -202,6 +202,16 @@ REPLIES = {
     "harmony's odd format": (Harmony, OVER, harmony((f"{FINAL} <|constrain|>JSON", "{}")), "", "{}", []),
     "harmony repeats": (Harmony, OVER, harmony((f"{ANALYSIS} to=edit{COMMENTARY} json", "{}")), "", "", edit()),
     "harmony continued": (Harmony, OVER, " to=be", "", " to=be", []),
+    "mistral": (
+        Mistral,
+        POSSIBLE,
+        '[THINK]Hm.[/THINK]On it.[TOOL_CALLS]edit[ARGS]{"text": "[ARGS]}"}[TOOL_CALLS]files.read[ARGS]{}',
+        "Hm.",
+        "On it.",
+        [*edit(text="[ARGS]}"), ("files.read", {})],
+    ),
+    "mistral's own id": (Mistral, OVER, "[TOOL_CALLS]edit[CALL_ID]a1B2c3D4e[ARGS] {}", "", "", edit()),
+    "mistral mentions a call": (Mistral, OVER, "Use [TOOL_CALLS] first.", "", "Use [TOOL_CALLS] first.", []),
     "llama": (Llama3, OVER, '{"name": "edit", "parameters": {"count": 1}}', "", "", edit(count=1)),
     "llama tagged": (Llama3, OVER, '<|python_tag|>{"name": "edit", "parameters": {}}', "", "", edit()),
     "llama typed": (Llama3, OVER, '{"type": "function", "name": "edit", "parameters": {}}', "", "", edit()),

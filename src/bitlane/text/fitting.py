@@ -1,6 +1,7 @@
 """Fitting a conversation to a template that would refuse or drop some of it. Trial conversations show what it takes."""
 
 import functools
+import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -20,6 +21,7 @@ class Fitter:
 
     def fitted(self, messages: list[Message]) -> list[Message]:
         """The same texts in the same order. A conversation that the template takes whole stays as it is."""
+        self._fit_ids(messages)
         self._fit_arguments(messages)
         leading = list(takewhile(lambda message: message["role"] in _INSTRUCTIONS, messages))
         rest = messages[len(leading) :]
@@ -62,6 +64,15 @@ class Fitter:
                 return self._trial("user", "call", "tool", "user") is None and bool(self._trial("user", "call", "tool"))
         return False
 
+    def _fit_ids(self, messages: list[Message]) -> None:
+        """Where a template takes only ids of one length, a digest stands for any other."""
+        places = [(call, "id") for message in messages for call in message.get("tool_calls", ())]
+        if places and self._trial("user", "call with a long id") is None and self._trial("user", "call"):
+            for holder, key in (*places, *((m, "tool_call_id") for m in messages if m["role"] in RESULT_ROLES)):
+                given = str(holder.get(key))
+                fits = len(given) == len(_CALL_ID) and given.isalnum()
+                holder[key] = given if fits else hashlib.sha256(ascii(given).encode()).hexdigest()[: len(_CALL_ID)]
+
     def _fit_arguments(self, messages: list[Message]) -> None:
         """A few templates paste the arguments in as they are, and so want JSON text."""
         functions = [function for message in messages for function in functions_called(message)]
@@ -87,7 +98,7 @@ def _trial(render: Callable[[list[Message]], str], *roles: str) -> str | None:
     def message(index: int, role: str) -> Message:
         if role.startswith("call"):
             function = {"name": "f", "arguments": '{"key": 1}' if role == "call as text" else {"key": 1}}
-            call = {"id": _CALL_ID, "type": "function", "function": function}
+            call = {"id": _CALL_ID * (1 + role.endswith("long id")), "type": "function", "function": function}
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         more = {"tool_call_id": _CALL_ID, "name": "f"} if role in RESULT_ROLES else {}
         return {"role": role, "content": _text(index), **more}

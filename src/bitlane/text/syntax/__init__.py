@@ -4,10 +4,11 @@ from bitlane.text.syntax.base import Syntax, Thought
 from bitlane.text.syntax.gemma_calls import Gemma
 from bitlane.text.syntax.harmony import Harmony
 from bitlane.text.syntax.json_calls import Hermes, Llama3
+from bitlane.text.syntax.mistral_calls import Mistral
 from bitlane.text.syntax.python_calls import Pythonic
 from bitlane.text.syntax.xml_calls import Xml
 
-__all__ = ["Gemma", "Harmony", "Hermes", "Llama3", "Pythonic", "Syntax", "Thought", "Xml", "syntax_of"]
+__all__ = ["Gemma", "Harmony", "Hermes", "Llama3", "Mistral", "Pythonic", "Syntax", "Thought", "Xml", "syntax_of"]
 
 
 def syntax_of(template: str) -> Syntax | None:
@@ -15,6 +16,7 @@ def syntax_of(template: str) -> Syntax | None:
     signs: list[tuple[type[Syntax], tuple[str, ...]]] = [
         (Gemma, ("<|tool_call>call:", '<|"|>')),
         (Harmony, ("<|start|>", "<|channel|>", "<|call|>")),
+        (Mistral, ("[TOOL_CALLS]", "[ARGS]")),
         (Xml, ("<tool_call>", "<function=", "<parameter=")),
         (Hermes, ("<tool_call>", '"name"', '"arguments"')),
         (Pythonic, ("<|tool_call_start|>",)),
