@@ -26,6 +26,8 @@ SLAB_RECORD_BYTES, MOST_GEMM_TOKENS, BAND_TILES = 400_000, 512, 16
 MOST_IN_BATCH, BATCH_BYTES = 64, 1 << 18
 # Less work than this, in weights times tokens, is done sooner than another thread can be handed it.
 LEAST_WORK_PER_TASK = 1 << 17
+# Further tasks only even the threads out, and each starts its streams with nothing prefetched.
+LEAST_WORK_PER_FURTHER_TASK = 1 << 19
 
 
 def _matrix(tensor: Tensor) -> Tensor:
@@ -77,7 +79,8 @@ def _encode(node: Projection, cpu: Cpu, width: int | None, multiplier: Codec | N
 
 
 def _tasks(node: Projection, cpu: Cpu) -> int:
-    return cpu.tasks(sum(out.size for out in node.outs) * node.x.shape[-1], LEAST_WORK_PER_TASK)
+    work = sum(out.size for out in node.outs) * node.x.shape[-1]
+    return max(min(cpu.threads, cpu.tasks(work, LEAST_WORK_PER_TASK)), cpu.tasks(work, LEAST_WORK_PER_FURTHER_TASK))
 
 
 def _need_layout(node: Projection) -> Refusal | None:
