@@ -155,6 +155,14 @@ def test_a_drafter_that_is_always_wrong_is_soon_left_alone(endless, prompt, step
     assert [family for family, _ in steps] == [Family.PREFILL, Family.DECODE]
 
 
+def test_a_draft_model_does_not_follow_steps_that_have_no_room_for_drafts(endless, prompt, data):
+    prompts, options = [prompt(3, n) for n in range(64)], {"max_tokens": 9, "temperature": 0}
+    plain, drafting = (endless("llama", draft=draft, parallel=64) for draft in (None, data / "llama.gguf"))
+    expected, replies = (model.generate_many(prompts, **options) for model in (plain, drafting))
+    assert [reply.token_ids for reply in replies] == [reply.token_ids for reply in expected]
+    assert not any(reply._request.is_followed for reply in replies)
+
+
 def test_a_length_past_the_block_is_clamped_with_a_line(load, caplog):
     with caplog.at_level(logging.WARNING, "bitlane"):
         model = load("qwen35", draft=DRAFTERS / "qwen35-dflash.gguf", draft_max=99)

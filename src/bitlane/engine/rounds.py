@@ -80,7 +80,8 @@ class Rounds:
         self._last_plain = size, now
         self._lengths.idle_steps += bool(size)
         is_dear = self._network and not self._network.follows_cheaply and not self._is_fixed
-        if step and size and is_dear and self._lengths.idle_steps >= PATIENCE:
+        has_no_room = size > self._programs.most_drafting
+        if step and size and is_dear and (has_no_room or self._lengths.idle_steps >= PATIENCE):
             for sequence in step.sequences:
                 sequence.is_followed = False
 
