@@ -81,7 +81,7 @@ import bitlane as bl
 from bitlane.backends import open_device
 from bitlane.eager.libraries import LIBRARIES, CuPy
 
-Rocm(["gfx1201"] * 2, 32).install(sys.argv[1])
+(rocm := Rocm(["gfx1201"] * 2, 32)).install(sys.argv[1])  # the library calls it, so it must stay alive
 gpu = open_device("hip:1")
 with gpu:
     stream = int(gpu.api.StreamCreate(1))
