@@ -87,7 +87,10 @@ with gpu:
     stream = int(gpu.api.StreamCreate(1))
 
 class OnGpu:
+    kept = []  # a real library frees scratch in the order of its stream
+
     def __init__(self, host):
+        self.kept.append(host)
         self.host, self.data = host, SimpleNamespace(ptr=host.ctypes.data, device_id=1)
         self.dtype, self.itemsize, self.shape, self.strides = host.dtype, host.itemsize, host.shape, host.strides
 
