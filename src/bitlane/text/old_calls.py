@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby, takewhile
 from typing import Any
 
-from bitlane.text.client_messages import Message
+from bitlane.text.client_messages import RESULT_ROLES, Message
 from bitlane.text.syntax import Syntax
 
 _LESSON = """You can call these tools:
@@ -77,4 +77,4 @@ def _function(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_result(message: Message) -> bool:
-    return message["role"] in ("tool", "ipython")
+    return message["role"] in RESULT_ROLES
