@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -92,7 +93,13 @@ class Reply:
             yield Update(text, deltas, request.logprobs[start:end], request.prompt_logprobs or [], usage)
             if has_ended:
                 return
+            due = time.monotonic() + seconds
             await bell.wait(self._worker, request, self._has_ended, seconds)
+            # The ring may have been a late one, for a token that was already given.
+            while (
+                not self._has_ended() and len(request.tokens) <= request.taken and (left := due - time.monotonic()) > 0
+            ):
+                await bell.wait(self._worker, request, self._has_ended, left)
 
     @property
     def text(self) -> str:
