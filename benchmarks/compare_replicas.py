@@ -28,10 +28,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--replicas", type=int, nargs="+", default=[0, 1, 2], help="0 is a plain server")
-    parser.add_argument("--clients", type=int, default=2, help="for each replica")
+    parser.add_argument("--clients", type=int, default=8, help="for each replica")
     parser.add_argument("-p", "--prompt", type=int, default=16)
-    parser.add_argument("-n", "--generate", type=int, default=32)
-    parser.add_argument("-r", "--rounds", type=int, default=2, help="requests of each client")
+    parser.add_argument("-n", "--generate", type=int, default=96)
+    parser.add_argument("-r", "--rounds", type=int, default=1, help="requests of each client")
     args = parser.parse_args(namespace=argparse.Namespace(requests=1))
     if ADDRESS not in os.environ:
         raise SystemExit("run this through ray_cluster.py")

@@ -8,6 +8,7 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.request import Request, urlopen
 
 import gguf
@@ -127,6 +128,16 @@ def test_keys_limits_and_errors_are_as_on_one_machine(cluster):
         assert refusal(cluster, **options) == refusal(client(PLAIN), **options)
 
 
+def test_a_large_request_and_a_large_answer_pass(cluster):
+    def scored(server):
+        options = {"prompt": [50, 60] * 500, "echo": True, "logprobs": 20, "max_tokens": 0, "user": "x" * 6_000_000}
+        answer = server.completions.with_raw_response.create(model="any", n=16, **options)
+        assert len(answer.content) > 5_000_000
+        return [choice.text for choice in answer.parse().choices]
+
+    assert scored(cluster) == scored(client(PLAIN))
+
+
 def test_follow_up_turns_find_their_prefix(cluster):
     def converse(seed):
         messages, usages = [], []
@@ -152,6 +163,17 @@ def test_a_stream_is_not_buffered_and_a_disconnect_cancels_it(cluster):
         next(stream)
         assert sum(metric("queued_replies")) == 1
     wait_for(lambda: sum(metric('replies_total{finish_reason="cancelled"')) == 1)
+
+
+def test_a_burst_of_completions_is_shared_evenly(cluster):
+    def start(seed):
+        return cluster.completions.create(model="any", **ENDLESS | {"prompt": f"Hello {seed}"})
+
+    with ThreadPoolExecutor(12) as pool, ExitStack() as streams:
+        for stream in pool.map(start, range(12)):
+            streams.enter_context(stream)
+        assert metric("queued_replies") == [6, 6]
+    wait_for(lambda: not any(metric("queued_replies")))
 
 
 def test_a_killed_replica_fails_only_its_own_requests_and_comes_back(cluster):

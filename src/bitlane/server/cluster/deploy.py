@@ -29,6 +29,10 @@ NAME = "bitlane"
 GPU_THREADS = 2  # one for the engine, and one for HTTP
 REQUESTS_A_GATEWAY = 128  # past which there are more gateways
 HEALTH_SECONDS = 2
+# By gRPC an event costs half the CPU time that it does through Ray's object store. A body or an answer may be large.
+RUNTIME = {
+    "env_vars": {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "1", "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +72,7 @@ def application(replicas: Replicas, settings: ServerSettings) -> Application:
     engines = serve.deployment(
         Replica,
         **({"autoscaling_config": scaling} if replicas.most > replicas.least else {"num_replicas": replicas.least}),
-        ray_actor_options={"num_gpus": replicas.gpus, "num_cpus": replicas.cpus},
+        ray_actor_options={"num_gpus": replicas.gpus, "num_cpus": replicas.cpus, "runtime_env": RUNTIME},
         max_ongoing_requests=2 * settings.max_queue,  # so that its own limit refuses first
         max_queued_requests=settings.max_queue,
         request_router_config=ROUTING,
@@ -78,7 +82,7 @@ def application(replicas: Replicas, settings: ServerSettings) -> Application:
     gateways = serve.deployment(
         Gateway,
         autoscaling_config={"max_replicas": replicas.most, "target_ongoing_requests": REQUESTS_A_GATEWAY},
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "runtime_env": RUNTIME},
         max_ongoing_requests=2 * settings.max_queue * replicas.most,
         **shared,
     )
@@ -128,7 +132,7 @@ def serve_on(
     if address in ("", "local"):  # for which Ray would start a cluster
         raise BitlaneError(f"--ray is {address!r}; start a cluster with `ray start`, and give its address, or auto")
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        ray.init(address, runtime_env=RUNTIME, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, ValueError) as error:
         raise BitlaneError(f"there is no Ray cluster at {address!r}: {error}") from error
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # after Ray has set its own
