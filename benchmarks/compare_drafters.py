@@ -1,7 +1,8 @@
 """One user's tokens a second with and without a drafter, beside llama-server with the same files and options.
 
 With --synthetic both engines accept drafts blindly, to that mean length of a round, which suits random weights.
-Otherwise they answer ten prompts at temperature 0, and Bitlane's answers must be the same with and without drafts.
+Otherwise they answer ten prompts at temperature 0. Either way, Bitlane's real answers must be the same with and without
+drafts.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from servers import Server, running
 
 from bitlane.engine import Model, Settings, open_runner
 from bitlane.engine.model import ready_model
-from bitlane.harness.bench import Test, bench
+from bitlane.harness.bench import Test, bench, random_tokens
 
 FUNCTION = """def read_settings(path):
     settings = {}
@@ -50,7 +51,7 @@ PROMPTS = {
     ],
 }
 LLAMA_TYPES = {"MTP": "draft-mtp", "DFlash": "draft-dflash", "DSpark": "draft-dspark", "draft model": "draft-simple"}
-CONTEXT = 1024
+CONTEXT, CHECKED_TOKENS = 1024, 32
 
 
 def their_rate(server: Server, prompt: list[int], tokens: int, **options: object) -> tuple[int, float]:
@@ -72,7 +73,9 @@ def llama_server(args: argparse.Namespace, model: Model) -> list[object]:
 
 
 def synthetic(args: argparse.Namespace, plain: Model, drafting: Model) -> None:
-    test = Test(0, args.generate)
+    test, prompt = Test(0, args.generate), random_tokens(plain, 8)
+    if our_rate(plain, prompt, CHECKED_TOKENS)[1] != our_rate(drafting, prompt, CHECKED_TOKENS)[1]:
+        raise SystemExit("drafting changed an answer")
     with running(*llama_server(args, drafting)) as server:
         _, *runs = (their_rate(server, [100 + run], args.generate, ignore_eos=True) for run in range(4))
     theirs = statistics.median(tokens / seconds for tokens, seconds in runs)

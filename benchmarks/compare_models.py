@@ -15,6 +15,7 @@ from pathlib import Path
 
 from llama_peer import last_logits
 
+from bitlane.backends.host import default_threads
 from bitlane.engine import Model, Settings, open_runner
 from bitlane.engine.model import ready_model
 from bitlane.harness.bench import Result, Test, bench, random_tokens
@@ -34,7 +35,8 @@ def tests_of(args: argparse.Namespace) -> list[Test]:
 def llama_cpp(args: argparse.Namespace, model: Model) -> Iterator[tuple[Test, float]]:
     """With flash attention on a GPU, and llama.cpp's own choice on a CPU."""
     runner = model._runner
-    place = ["-ngl", 99, "-fa", "on"] if runner.device.is_gpu else ["-ngl", 0, "-t", args.threads]
+    place = ["-ngl", args.gpu_layers or 99, "-fa", "on"] if runner.device.is_gpu else ["-ngl", 0]
+    place += ["-t", args.threads, "--n-cpu-moe", args.n_cpu_moe, "-ctk", args.cache_type, "-ctv", args.cache_type]
     shared = ["-m", runner.file.path, *place, "-ub", runner.budget.micro_batch, "-b", 2048]
 
     def rows(program: str, *flags: object) -> Iterator[dict]:
@@ -97,6 +99,9 @@ def compare(args: argparse.Namespace, path: Path) -> float:
         threads=args.threads,
         context=max(test.context for test in tests_of(args)) + 2,
         parallel=max(args.sequences, default=None),
+        gpu_layers=args.gpu_layers,
+        n_cpu_moe=args.n_cpu_moe,
+        cache_type=args.cache_type,
         strict=True,
         draft=None,
     )
@@ -119,7 +124,10 @@ def main() -> None:
     parser.add_argument("models", nargs="+", type=Path)
     parser.add_argument("--peer", type=Path, required=True, help="llama.cpp's bin folder, built for the device")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("-t", "--threads", type=int, default=2)
+    parser.add_argument("-t", "--threads", type=int, default=default_threads())
+    parser.add_argument("-ngl", "--gpu-layers", type=int)
+    parser.add_argument("--n-cpu-moe", type=int, default=0)
+    parser.add_argument("--cache-type", default="f16")
     parser.add_argument("-p", "--prompts", type=int, nargs="+", default=[512], help="0 is none")
     parser.add_argument("-n", "--generate", type=int, default=128, help="0 is none")
     parser.add_argument("-d", "--depth", type=int, default=0)

@@ -1,5 +1,7 @@
 """What an adapter on every projection costs a model, in the order plain, adapted, adapted, plain.
 
+The logits that a timed run ends with are checked against those of its tokens as a prompt.
+
 lora_cost.py model.gguf --device cuda --rank 16
 """
 
@@ -10,10 +12,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+from compare_models import BOUND
 
 from bitlane import read_gguf
 from bitlane.engine import Model, Settings, open_runner
 from bitlane.harness.bench import Test, bench
+from bitlane.harness.check import nmse
 from bitlane.models.layouts import plain_layout
 
 
@@ -48,7 +52,12 @@ def main() -> None:
         options = {"device": args.device, "context": max(test.context for test in tests), "parallel": 1, "strict": True}
         plain, adapted = (Model(open_runner(args.model, Settings(**options, lora=lora))) for lora in (None, adapter))
     for test in tests:
-        rates = [bench(model, test, 1).avg_ts for model in (plain, adapted, adapted, plain)]
+        results = [bench(model, test, 1) for model in (plain, adapted, adapted, plain)]
+        last = results[2]
+        error, effect = (nmse(last.logits, model.logits(last.tokens)[-1]) for model in (adapted, plain))
+        if error > min(BOUND, effect / 2):
+            raise SystemExit(f"{test} has an NMSE of {error:.1e}, and {effect:.1e} without the adapter, so it is wrong")
+        rates = [result.avg_ts for result in results]
         without, with_it = statistics.mean(rates[::3]), statistics.mean(rates[1:3])
         print(
             f"{test}: {without:,.1f} tokens/s, adapted {with_it:,.1f}, which costs {1 - with_it / without:.1%}",

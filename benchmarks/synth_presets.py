@@ -61,6 +61,7 @@ GDN_HEAD, GDN_K_HEADS = 128, 16
 LFM2_ATTENTION_LAYERS, LFM2_CONV = (2, 5, 9, 13, 17, 21, 24, 27), 3
 SSM_CONV, MAMBA_STATE = 4, 16
 GEMMA_PERIOD = 6
+QUIET = 0.5  # the gain of a norm before few experts, so that a near tie of their router does not upset all later layers
 NEMOTRON_ATTENTION_LAYERS, MAMBA2_HEADS, MAMBA2_INNER, MAMBA2_STATE, MAMBA2_GROUPS = (
     (5, 12, 19, 26, 33, 42),
     64,
@@ -92,8 +93,8 @@ def matrix(name: str, *shape: int) -> Tensor:
     return Tensor(f"{name}.weight", shape)
 
 
-def f32_matrix(name: str, *shape: int) -> Tensor:
-    bound = math.sqrt(3 / shape[-1])
+def f32_matrix(name: str, *shape: int, gain: float = 1) -> Tensor:
+    bound = gain * math.sqrt(3 / shape[-1])
     return Tensor(f"{name}.weight", shape, (-bound, bound))
 
 
@@ -108,8 +109,8 @@ def feed_forward(p: Preset, suffix: str = "", *, gated: bool = True) -> Iterator
     yield matrix(f"ffn_down{suffix}", *stack, p.embd, ff)
 
 
-def experts(p: Preset, *, gated: bool = True) -> Iterator[Tensor]:
-    yield f32_matrix("ffn_gate_inp", p.experts, p.embd)
+def experts(p: Preset, *, gated: bool = True, norm_gain: float = 1) -> Iterator[Tensor]:
+    yield f32_matrix("ffn_gate_inp", p.experts, p.embd, gain=1 / norm_gain)
     yield from feed_forward(p, "_exps", gated=gated)
 
 
@@ -247,9 +248,9 @@ def gemma4_keys(p: Preset) -> Keys:
 
 
 def gpt_oss_layer(p: Preset, index: int) -> Iterator[Tensor]:
-    for t in (*attention(p, norm_gain=0), *experts(p)):
+    for t in (*attention(p, norm_gain=0), *experts(p, norm_gain=QUIET)):
         yield from (t, bias(t.name.removesuffix(".weight"), *t.shape[:-1]))
-    yield from (norm("attn_sinks", p.heads), norm("post_attention_norm", p.embd))
+    yield from (norm("attn_sinks", p.heads), norm("post_attention_norm", p.embd, gain=QUIET))
 
 
 def gpt_oss_keys(p: Preset) -> Keys:
@@ -273,10 +274,9 @@ def nemotron_layer(p: Preset, index: int) -> Iterator[Tensor]:
         yield from (f32_matrix("ssm_conv1d", channels, SSM_CONV), bias("ssm_conv1d", channels))
         yield Tensor("ssm_dt.bias", (MAMBA2_HEADS,), (-6.0, -2.0))
         yield from (Tensor("ssm_a", (MAMBA2_HEADS, 1), (-16.0, -1.0)), Tensor("ssm_d", (MAMBA2_HEADS, 1), (0.8, 1.2)))
-        yield from (
-            norm("ssm_norm", MAMBA2_GROUPS, MAMBA2_INNER // MAMBA2_GROUPS),
-            matrix("ssm_out", p.embd, MAMBA2_INNER),
-        )
+        # A loud first layer keeps the others' share of the stream small, and so their roundings too.
+        yield norm("ssm_norm", MAMBA2_GROUPS, MAMBA2_INNER // MAMBA2_GROUPS, gain=1 if index else 10)
+        yield matrix("ssm_out", p.embd, MAMBA2_INNER)
 
 
 def nemotron_keys(p: Preset) -> Keys:
