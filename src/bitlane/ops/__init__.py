@@ -6,6 +6,7 @@ from bitlane.ops.batch import Batch
 from bitlane.ops.causal_conv import CausalConv, causal_conv
 from bitlane.ops.clamped_swiglu import ClampedSwiglu, clamped_swiglu
 from bitlane.ops.concat import Concat, concat
+from bitlane.ops.conv_chain import ConvChain
 from bitlane.ops.conv_update import ConvUpdate
 from bitlane.ops.copy import Copy, copy, reshape
 from bitlane.ops.delta_rule import DeltaRule, delta_rule
@@ -47,6 +48,7 @@ __all__ = [
     "CausalConv",
     "ClampedSwiglu",
     "Concat",
+    "ConvChain",
     "ConvUpdate",
     "Copy",
     "DeltaRule",

@@ -1,13 +1,52 @@
-"""conv_update and causal_conv, which are one kernel."""
+"""conv_update and causal_conv, which are one kernel, and the convolution of a conv_chain."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from bitlane import ops
 from bitlane.backends.gpu.device import Gpu, Launch, instance, launch
 from bitlane.backends.gpu.layers.operands import heads, rows
-from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
+from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unless
+from bitlane.backends.steps import Argument
 from bitlane.ops.causal_conv import Convolution
 from bitlane.tensor import Tensor, ceil_div
 
 THREADS, RUN, DECODE_RUN = 128, 16, 4
+
+
+class Chained(NamedTuple):
+    """What another kernel takes of conv.h."""
+
+    type: str = "NoConv"
+    argument: Argument = (0,)
+
+
+def chained(conv: ops.ConvUpdate | None) -> Chained:
+    if not conv:
+        return Chained()
+    channels, width = conv.taps.shape
+    argument = conv.out, conv.states, conv.x, conv.taps, conv.bias, conv.batch.argument, channels
+    return Chained(f"ChainedConv<{width}, {conv.silu:d}>", argument)
+
+
+def chain_kernel(
+    name: str,
+    source: type[ops.Node],
+    gate: Callable[[Any, Gpu], Refusal | None],
+    plan: Callable[[Any, Gpu, ops.ConvUpdate], list[Launch]],
+) -> Kernel[ops.ConvChain, Gpu]:
+    """From a kernel for the op `source`, whose plan also takes the convolution."""
+
+    def gate_chain(node: ops.ConvChain, device: Gpu) -> Refusal | None:
+        conv = node.conv
+        return (
+            unless(isinstance(node.source, source), f"the source is no {source.NAME}")
+            or gate(node.source, device)
+            or _gate(conv)
+            or need_dense(conv.out, conv.states, conv.x, conv.taps, conv.bias)
+        )
+
+    return Kernel(name, ops.ConvChain, gate_chain, lambda node, device: plan(node.source, device, node.conv))
 
 
 def _gate(node: Convolution, *inputs: Tensor | None) -> Refusal | None:
@@ -26,7 +65,8 @@ def _launch(
 ) -> list[Launch]:
     (channels, width), batch = node.taps.shape, node.batch
     is_decode = batch.family is ops.Family.DECODE
-    run, pieces = (1 if batch.rows == 1 else DECODE_RUN, batch.spans) if is_decode else (RUN, batch.most_pieces(RUN))
+    decode_run = min(batch.rows, max(DECODE_RUN, width - 1))
+    run, pieces = (decode_run, batch.rows) if is_decode else (RUN, batch.most_pieces(RUN))
     kernel = instance("layers/conv.cu", "conv", width, run, is_decode, node.silu, bool(input_gate), bool(output_gate))
     inputs = heads(node.states), heads(histories), rows(x), x.step(1), rows(node.taps), node.bias
     operands = rows(node.out), *inputs, rows(input_gate), rows(output_gate), batch.argument, channels

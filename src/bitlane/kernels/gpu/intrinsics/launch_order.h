@@ -6,8 +6,8 @@
 namespace bitlane {
 
 // A kernel may start while the one before it still runs. Until this returns it may read what no kernel of its
-// program writes, and prefetch to L2, and touch nothing else in global memory. Every kernel must call it, in every
-// block.
+// program writes, and prefetch to L2, and touch nothing else in global memory. Every kernel must call it, in at least
+// one block, as the next relies on all earlier ones having ended.
 BL_INLINE void wait_for_previous_kernel() {
 #if BL_PTX >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -2,84 +2,113 @@
 //
 // Columns of a state are independent. A lane owns COLUMNS of one span's head, and a warp ROWS of their rows. With S the
 // decayed state, a token writes u = strength (v - k S) and gives q S + (q . k) u, both linear in S. So each warp works
-// out its share of them, and one sum over the warps is all that a token needs.
+// out its share of them, and one sum over the warps is all that the next token has to wait for.
 //
 // Every multiply-add is spelt out, so that a column has the same bits for any COLUMNS.
 #include "gpu/layers/delta_rule.h"
 
 namespace bitlane {
 
-// All that a token brings to a block. A warp stages one, so a run of them waits for memory only once.
-template <int SIZE, int COLUMNS>
-struct alignas(16) Token {
-  float key[SIZE], query[SIZE];
-  Pack<float, COLUMNS> value[WARP];
-  float decay, gain, pull, query_scale, query_key;
-  int checkpoint;
-
-  BL_INLINE void stage(const float* own_key, const float* own_query, float strength, float own_decay, float eps) {
-    float k_k = 0, q_q = 0, q_k = 0;
-#pragma unroll
-    for (int i = 0; i < SIZE; i += WARP) {
-      const float k = own_key[i + lane_index()], q = own_query[i + lane_index()];
-      key[i + lane_index()] = k, query[i + lane_index()] = q;
-      k_k = fmaf(k, k, k_k), q_q = fmaf(q, q, q_q), q_k = fmaf(q, k, q_k);
-    }
-    const float key_scale = unit_scale(warp_sum(k_k), eps), own_query_scale = unit_scale(warp_sum(q_q), eps);
-    q_k = warp_sum(q_k);
-    if (lane_index() != 0) return;
-    decay = own_decay, gain = key_scale * strength, pull = key_scale * own_decay;
-    query_scale = own_query_scale * fast_rsqrt(SIZE), query_key = q_k;
-  }
+template <int SIZE>
+struct DeltaOperands {
+  Heads<float> out;
+  DeltaStates<SIZE> states;
+  Heads<const float> q, k, v;
+  DeltaGates gates;
+  Batch batch;
+  alignas(8) int key_heads;
+  alignas(8) float eps;
 };
 
-template <int SIZE, int ROWS, int COLUMNS, int RESIDENTS>
-__global__ void __launch_bounds__(SIZE / ROWS * WARP, RESIDENTS)
-    delta_recurrent(Heads<float> out, DeltaStates<SIZE> states, Heads<const float> q, Heads<const float> k,
-                    Heads<const float> v, DeltaGates gates, Batch batch, int key_heads, float eps) {
+// Tokens come in runs, and each has a warp that stages it and later sums its results.
+template <int SIZE, int ROWS, int COLUMNS>
+struct DeltaBlock {
   static_assert(SIZE % (WARP * COLUMNS) == 0 && ROWS % 4 == 0);
-  constexpr int WARPS = SIZE / ROWS;
+  static constexpr int WARPS = SIZE / ROWS, RUN = lesser(WARPS, 8), OWNED = SIZE / WARP;
   using Columns = Pack<float, COLUMNS>;
-  __shared__ Token<SIZE, COLUMNS> staged[WARPS];
-  __shared__ Columns writes[2][WARPS][WARP], results[2][WARPS][WARP];  // tokens alternate, so each needs one barrier
-  const int head = blockIdx.y, key_head = head % key_heads;
-  const int warp = threadIdx.x / WARP, lane = lane_index(), column = (blockIdx.x * WARP + lane) * COLUMNS;
-  const int corner = warp * ROWS * SIZE + column;
+  using Shares = Columns[WARPS][WARP];
 
-  // ---- The state. No other kernel of a program writes it, so it need not wait.
-  release_next_kernel();
-  const Span span = batch.span(blockIdx.z);
-  if (blockIdx.x == 0 && threadIdx.x == 0) prefetch_to_l2(gates.rate + head), prefetch_to_l2(gates.alpha_bias + head);
-  Columns state[ROWS];
-  if (span.length)
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) state[row] = load<COLUMNS>(states.of(span.source, head) + corner + row * SIZE);
-  wait_for_previous_kernel();
-  if (!span.length) return;
-  const auto save = [&](int slot) {
-#pragma unroll
-    for (int row = 0; row < ROWS; ++row) store(states.of(slot, head) + corner + row * SIZE, state[row]);
+  // A lane's part of a token, as it comes from memory.
+  struct Fetched {
+    float key[OWNED], query[OWNED], alpha, beta;
+    Columns value;
+    int checkpoint;
   };
 
-#pragma unroll 1
-  for (int done = 0; done < span.length; ++done) {
-    // ---- The next run of tokens.
-    if (done % WARPS == 0) {
-      if (done) __syncthreads();
-      if (const int row = span.first + done + warp; done + warp < span.length) {
-        const Columns value = load<COLUMNS>(v[row][head] + column);
-        const int checkpoint = batch.checkpoint(row);
-        const float strength = gates.strength(row, head), decay = fast_exp2(gates.log2_decay(row, head));
-        staged[warp].stage(k[row][key_head], q[row][key_head], strength, decay, eps);
-        staged[warp].value[lane] = value;
-        if (lane == 0) staged[warp].checkpoint = checkpoint;
-      }
-      __syncthreads();
-    }
+  struct alignas(16) Token {
+    float key[SIZE], query[SIZE];
+    Columns value[WARP];
+    float decay, gain, pull, query_scale, query_key;
+    int checkpoint;
+  };
 
-    // ---- This warp's shares.
-    const auto& token = staged[done % WARPS];
+  struct Shared {
+    Token staged[RUN];
+    Shares writes[2];  // tokens alternate, so each needs one barrier
+    Shares results[RUN];
+  };
+
+  const DeltaOperands<SIZE>& io;
+  const Span span;
+  const int strip;
+
+  Shared& shared = *dynamic_shared<Shared>();
+  const int head = blockIdx.y, warp = threadIdx.x / WARP, lane = lane_index(), column = (strip * WARP + lane) * COLUMNS;
+  Columns state[ROWS];
+
+  BL_INLINE float* row_in(int slot, int row) const {
+    return io.states.of(slot, head) + (warp * ROWS * SIZE + column) + row * SIZE;
+  }
+
+  BL_INLINE void save(int slot) const {
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) store(row_in(slot, row), state[row]);
+  }
+
+  BL_INLINE Fetched fetch(int token) const {
+    const int row = span.first + token, key_head = head % io.key_heads;
+    Fetched mine;
+#pragma unroll
+    for (int i = 0; i < OWNED; ++i)
+      mine.key[i] = io.k[row][key_head][i * WARP + lane], mine.query[i] = io.q[row][key_head][i * WARP + lane];
+    mine.alpha = io.gates.alpha[row][head], mine.beta = io.gates.beta[row][head];
+    mine.value = load<COLUMNS>(io.v[row][head] + column), mine.checkpoint = io.batch.checkpoint(row);
+    return mine;
+  }
+
+  BL_INLINE void stage(const Fetched& mine) const {
+    Token& token = shared.staged[warp];
+    const float decay = fast_exp2(io.gates.log2_decay_of(mine.alpha, head));
+    float k_k = 0, q_q = 0, q_k = 0;
+#pragma unroll
+    for (int i = 0; i < OWNED; ++i) {
+      const float k = token.key[i * WARP + lane] = mine.key[i], q = token.query[i * WARP + lane] = mine.query[i];
+      k_k = fmaf(k, k, k_k), q_q = fmaf(q, q, q_q), q_k = fmaf(q, k, q_k);
+    }
+    token.value[lane] = mine.value;
+    const float key_scale = unit_scale(warp_sum(k_k), io.eps), query_scale = unit_scale(warp_sum(q_q), io.eps);
+    q_k = warp_sum(q_k);
+    if (lane != 0) return;
+    token.decay = decay, token.gain = key_scale * sigmoid(mine.beta), token.pull = key_scale * decay;
+    token.query_scale = query_scale * fast_rsqrt(SIZE), token.query_key = q_k, token.checkpoint = mine.checkpoint;
+  }
+
+  BL_INLINE Columns total(const Shares& shares) const {
+    Columns sum = {};
+#pragma unroll
+    for (int other = 0; other < WARPS; ++other) {
+      const Columns share = shares[other][lane];
+#pragma unroll
+      for (int c = 0; c < COLUMNS; ++c) sum[c] += share[c];
+    }
+    return sum;
+  }
+
+  BL_INLINE void take(int place) {
+    const Token& token = shared.staged[place];
     const auto key = load<ROWS>(token.key + warp * ROWS), query = load<ROWS>(token.query + warp * ROWS);
+    const float decay = token.decay;
+    const int checkpoint = token.checkpoint;
     Columns write = token.value[lane], result;
 #pragma unroll
     for (int c = 0; c < COLUMNS; ++c) {
@@ -88,31 +117,57 @@ __global__ void __launch_bounds__(SIZE / ROWS * WARP, RESIDENTS)
       for (int row = 0; row < ROWS; ++row)
         k_state = fmaf(key[row], state[row][c], k_state), q_state = fmaf(query[row], state[row][c], q_state);
       write[c] = token.gain * fmaf(-token.pull, k_state, write[c] * (1.0f / WARPS));
-      result[c] = token.query_scale * fmaf(token.decay, q_state, token.query_key * write[c]);
+      result[c] = token.query_scale * fmaf(decay, q_state, token.query_key * write[c]);
     }
-    writes[done % 2][warp][lane] = write, results[done % 2][warp][lane] = result;
+    shared.writes[place % 2][warp][lane] = write, shared.results[place][warp][lane] = result;
     __syncthreads();
 
-    // ---- Their sums.
-    const auto total = [&](const Columns(&shares)[WARPS][WARP]) {
-      Columns sum = {};
-#pragma unroll
-      for (int other = 0; other < WARPS; ++other) {
-        const Columns share = shares[other][lane];
-#pragma unroll
-        for (int c = 0; c < COLUMNS; ++c) sum[c] += share[c];
-      }
-      return sum;
-    };
-    write = total(writes[done % 2]);
+    write = total(shared.writes[place % 2]);
 #pragma unroll
     for (int row = 0; row < ROWS; ++row)
 #pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) state[row][c] = fmaf(key[row], write[c], token.decay * state[row][c]);
-    if (warp == done % WARPS) store(out[span.first + done][head] + column, total(results[done % 2]));
-    if (token.checkpoint) save(token.checkpoint);
+      for (int c = 0; c < COLUMNS; ++c) state[row][c] = fmaf(key[row], write[c], decay * state[row][c]);
+    if (checkpoint) save(checkpoint);
   }
-  save(span.target);
+
+  BL_INLINE void run() {
+    if (!span.length) return blockIdx.z ? void() : wait_for_previous_kernel();
+
+    // No other kernel of a program writes the state, so it need not wait.
+    if (strip == 0 && threadIdx.x == 0)
+      prefetch_to_l2(io.gates.rate + head), prefetch_to_l2(io.gates.alpha_bias + head);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) state[row] = load<COLUMNS>(row_in(span.source, row));
+    wait_for_previous_kernel();
+
+    constexpr bool AHEAD = COLUMNS == 1;  // with more, no registers are left for the next run
+    Fetched mine;
+#pragma unroll 1
+    for (int done = 0; done < span.length; done += RUN) {
+      const int count = lesser(RUN, span.length - done);
+      if (warp < count && !(AHEAD && done)) mine = fetch(done + warp);
+      if (warp < count) stage(mine);
+      if (AHEAD && warp < lesser(RUN, span.length - done - RUN)) mine = fetch(done + RUN + warp);
+      __syncthreads();
+#pragma unroll 1
+      for (int place = 0; place < count; ++place) take(place);
+      if (warp < count) store(io.out[span.first + done + warp][head] + column, total(shared.results[warp]));
+    }
+    save(span.target);
+  }
+};
+
+// The grid is (strips of columns, heads, spans). Where half the spans are unused, as in a round of drafts, the others
+// are probably long, and twice as many blocks take them.
+template <int SIZE, int ROWS, int COLUMNS, int RESIDENTS>
+__global__ void __launch_bounds__(SIZE / ROWS * WARP, RESIDENTS)
+    delta_recurrent(const __grid_constant__ DeltaOperands<SIZE> io) {
+  release_next_kernel();
+  const Span span = io.batch.span(blockIdx.z);
+  if (COLUMNS == 2 && !io.batch.span(io.batch.spans / 2).length)
+    DeltaBlock<SIZE, ROWS, 1>{io, io.batch.span(blockIdx.z / 2), int(2 * blockIdx.x + blockIdx.z % 2)}.run();
+  else
+    DeltaBlock<SIZE, ROWS, COLUMNS>{io, span, int(blockIdx.x)}.run();
 }
 
 }  // namespace bitlane

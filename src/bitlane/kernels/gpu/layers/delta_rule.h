@@ -9,9 +9,10 @@ struct DeltaGates {
   Rows<const float> alpha, beta;
   const float *rate, *alpha_bias;
 
-  BL_INLINE float log2_decay(int token, int head) const {
-    return LOG2_E * rate[head] * softplus(alpha[token][head] + alpha_bias[head]);
+  BL_INLINE float log2_decay_of(float own_alpha, int head) const {
+    return LOG2_E * rate[head] * softplus(own_alpha + alpha_bias[head]);
   }
+  BL_INLINE float log2_decay(int token, int head) const { return log2_decay_of(alpha[token][head], head); }
   BL_INLINE float strength(int token, int head) const { return sigmoid(beta[token][head]); }
 };
 
