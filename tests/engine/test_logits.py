@@ -94,7 +94,9 @@ def test_fusion_leaves_few_nodes(load):
 )
 def test_no_fusion_is_lost(load, name, count, where):
     programs = load(name, where, context=256)._runner.programs
-    assert {len(programs.nodes(kind)) for kind in programs.kinds() if kind.family} == {count}
+    assert {len(programs.nodes(kind)) for kind in programs.kinds() if kind.family and kind != ONE_TOKEN} == {count}
+    chains = 3 * ((name, where) == ("qwen35-mixed", "gpu-sim"))  # where packed weights feed a convolution
+    assert len(programs.nodes(ONE_TOKEN)) == count - chains
     assert [node.NAME for node in programs.nodes(Kind(None, 1))] == ["get_rows", "mul_mat", "sample"]
 
 

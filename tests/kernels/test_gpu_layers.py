@@ -1,5 +1,6 @@
 """What the shared cases leave out: the plans of other GPUs, split caches and replays."""
 
+import numpy as np
 import pytest
 
 from bitlane import ops
@@ -7,7 +8,7 @@ from bitlane.backends import open_device
 from bitlane.backends.gpu.device import SHARED_PER_BLOCK, named_target
 from bitlane.backends.gpu.sim import GpuSim
 from bitlane.graph import Placer, Plan
-from bitlane.harness.case import Inputs
+from bitlane.harness.case import Case, Inputs
 from bitlane.harness.cases import layers
 from bitlane.harness.cases.batches import Layout, one
 from bitlane.harness.check import check, nmse
@@ -49,13 +50,51 @@ def test_awkward_sizes_need_no_dense_copy(case, gpu):
     passes(case, gpu)
 
 
+@pytest.mark.parametrize("kernel", ["mat_vec", "add_low_rank"])
+def test_one_tokens_convolution_shares_the_launch_that_makes_its_inputs(gpu, kernel):
+    def build(on):
+        widths, layout = (1750, 16), one(1, 5)
+        outs = tuple(Tensor.empty((1, width)) for width in widths)
+        if kernel == "mat_vec":
+            weights = on.weight("Q4_0", widths[0], 576), on.weight("Q8_0", widths[1], 576)
+            source = ops.MulMat(outs=outs, weights=weights, x=on.normal(1, 576, scale=0.1))
+        else:
+            bases, xs = tuple(on.normal(1, width) for width in widths), (on.normal(1, 16), on.normal(1, 16))
+            source = ops.AddLowRank(outs, bases, xs, tuple(on.uniform(-1, 1, 16, width) for width in widths))
+        x, states = outs[0][:, 20:1720], layout.states(on, 1700, 3)
+        weights = {"taps": on.uniform(-1, 1, 1700, 4), "bias": on.uniform(-1, 1, 1700), "silu": True}
+        conv = ops.ConvUpdate(out=Tensor.empty(x.shape), states=states, batch=layout.batch(on), x=x, **weights)
+        ops.emit(ops.ConvChain(source, conv))
+
+    case = Case("conv_chain", kernel, build, 2e-4 if kernel == "mat_vec" else layers.FLOAT32_BOUND)
+    assert passes(case, gpu) == (kernel,)
+    assert len(Plan(Inputs(gpu, []).build(case), Placer([gpu])).steps_on(gpu)) == 1
+
+
+@pytest.mark.parametrize("lengths", [(17,), (1, 9, 2), (1,) * 7])
+def test_replies_of_any_lengths_in_a_program_with_a_span_for_each_row(gpu, lengths):
+    class Roomy(Layout):
+        def batch(self, on):
+            shape = self.rows, self.rows, self.family
+            words = ops.Batch(Tensor.empty((0,)), *shape).encode([0] * sum(lengths), self.spans)
+            return ops.Batch(on.array(np.array(words, np.int32)), *shape)
+
+    layout = Roomy(ops.Family.DECODE, tuple((5, length) for length in lengths), padding=2)
+    passes(layers.conv_update(layout, 136, "mamba"), gpu)
+    passes(layers.delta_rule(layout, 2, 2 if isinstance(gpu, GpuSim) else 16, 128), gpu)
+
+
 def test_the_recurrent_delta_rule_takes_a_prompt_too(gpu):
     assert passes(layers.delta_rule(one(40), 1, 2, 32), gpu, {"delta_rule_chunked"}) == ("delta_rule_recurrent",)
 
 
 @pytest.mark.parametrize(
     "case",
-    [*(layers.attention(one(n, 150), 6, 1, 256, gate=True) for n in (1, 13)), layers.delta_rule(one(75), 1, 2, 128)],
+    [
+        *(layers.attention(one(n, 150), 6, 1, 256, gate=True) for n in (1, 13)),
+        layers.delta_rule(one(75), 1, 2, 128),
+        layers.delta_rule(Layout(ops.Family.DECODE, ((5, 11),)), 1, 1, 256),
+    ],
     ids=str,
 )
 def test_plans_for_64_kilobytes_of_shared_memory(case):

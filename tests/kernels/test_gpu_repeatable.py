@@ -13,7 +13,7 @@ from bitlane.tensor import F32, Role
 
 EXPERTS, USED = 3, 2
 SPOILERS = np.float32([np.nan, np.inf, 1e30, 0])
-SAMPLE_KINDS = ("Q4_K", "F16", "F32")
+SAMPLE_KINDS = ("Q4_0", "Q4_K", "F16", "F32")
 
 each_family = pytest.mark.parametrize("family", ops.Family, ids=lambda family: family.name)
 
@@ -21,8 +21,9 @@ each_family = pytest.mark.parametrize("family", ops.Family, ids=lambda family: f
 def sizes(device, family):
     """The rows and k of the weights, and counts of tokens that reach the kernels, the largest first."""
     if isinstance(device, GpuSim):
-        return 37, 768, (70, 1, 5) if family is ops.Family.DECODE else (70, 5)
-    return 2600, 2816, (130, 1, 2, 3, 6, 8, 12, 24, 64) if family is ops.Family.DECODE else (2048, 16, 32, 64, 128, 320)
+        return 37, 768, (70, 1, 5, 12) if family is ops.Family.DECODE else (70, 5)
+    replies = 130, 1, 2, 3, 6, 8, 12, 16, 24, 64
+    return 2600, 2816, replies if family is ops.Family.DECODE else (2048, 16, 32, 64, 128, 320)
 
 
 def require_repeats(device, kinds, family, *, fused=False, experts=False):

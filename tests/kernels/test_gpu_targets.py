@@ -104,10 +104,8 @@ def test_kernels_compile_for_nvidia(target, units):
 
 def test_mat_vec_has_code_for_each_place_of_its_ring():
     """NVRTC drops that loop's pragma after small changes around it, which costs up to a tenth of the speed."""
-    short, deep = (
-        len(Nvrtc(90, 90).binary(instance("mul_mat/mat_vec.cu", "mat_vec", "IQ2_XS", "f32", 4, 32, 16, 2, late, 1)))
-        for late in (0, 2)
-    )
+    rings = (("IQ2_XS", 0, "f32", 4, 32, 16, 2, late, 1, "NoConv", "NoRiders") for late in (0, 2))
+    short, deep = (len(Nvrtc(90, 90).binary(instance("mul_mat/mat_vec.cu", "mat_vec", *ring))) for ring in rings)
     assert deep - short > 2 * 250 * 16  # two more places, each of over 250 instructions
 
 
@@ -173,7 +171,7 @@ BL_INLINE Octet Strip<FORMAT>::levels(int octet, int, const Book& book) const {
 @on_rdna
 def test_grid_formats_use_the_dot_instruction_and_beat_signs_by_swar(target):
     mat_vecs = launched("gfx1201")["mul_mat/mat_vec.cu"]
-    kernels = [next(kernel for kernel in mat_vecs if f"<{name}, f32, 1," in kernel.expression) for name in GRID_FORMATS]
+    kernels = [next(each for each in mat_vecs if f"<{name}, 0, f32, 1," in each.expression) for name in GRID_FORMATS]
     by_swar = assembly_of(target, kernels, "".join(SIGNS_BY_SWAR.replace("FORMAT", name) for name in GRID_FORMATS))
     for kernel, function in assembly_of(target, kernels).items():
         assert "v_dot4_i32_iu8" in function

@@ -25,6 +25,14 @@ def test_packed_weights_are_hardly_larger_than_the_file(device, format):
 
 
 @pytest.mark.parametrize(
+    ("type", "k"), [("MXFP4", 2880), ("Q8_0", 1472), ("Q8_0", 1856), ("Q8_0", 704), ("Q5_0", 2688), ("Q4_0", 1856)]
+)
+def test_rows_of_real_models_that_end_within_a_tile_cost_little(device, type, k):
+    weight = device.pack(FORMATS[type], np.zeros((256, FORMATS[type].row_bytes(k)), np.uint8))
+    assert weight.buffer.nbytes <= 1.05 * weight.nbytes
+
+
+@pytest.mark.parametrize(
     ("type", "block", "first_weights"),
     [
         ("Q1_0", [0x00, 0x38, 0b1101, *[0] * 15], [0.5, -0.5, 0.5, 0.5, -0.5]),

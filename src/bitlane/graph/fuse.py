@@ -205,6 +205,14 @@ def _sibling_updates(update: ops.AddLowRank, uses: _Uses) -> Rewrite | None:
     return Rewrite(ops.AddLowRank(outs, bases, xs, factors), group[1:])
 
 
+def _conv_chain(source: ops.MulMat | ops.AddLowRank, uses: _Uses) -> Rewrite | None:
+    """Only for one token of a reply, which is never replayed."""
+    for conv in (reader for out in source.outs for reader in uses.readers[out.buffer]):
+        if isinstance(conv, ops.ConvUpdate) and not conv.input_gate and conv.batch.rows == 1:
+            return Rewrite(ops.ConvChain(source, conv), [conv]) if conv.batch.family is ops.Family.DECODE else None
+    return None
+
+
 # One pass each, in this order.
 RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.CausalConv, _conv_update),
@@ -220,6 +228,7 @@ RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.Projection, _gate),  # again, for a product that an adapter read too
     (ops.Projection, _norm),
     (ops.AddLowRank, _sibling_updates),
+    (ops.MulMat | ops.AddLowRank, _conv_chain),
 ]
 
 

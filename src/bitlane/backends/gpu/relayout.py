@@ -12,7 +12,7 @@ import numpy as np
 
 from bitlane.backends.device import Device
 from bitlane.backends.gpu.device import WARP, Gpu, Instance, Launch, instance, launch
-from bitlane.backends.gpu.mul_mat.tiles import TILE_ROWS, TILE_WIDTH, bands_of, steps_of, tile_bytes
+from bitlane.backends.gpu.mul_mat.tiles import TILE_ROWS, TILE_WIDTH, band_bytes, bands_of, steps_of, tile_bytes
 from bitlane.backends.steps import Argument
 from bitlane.quants import BlockFormat, Packed
 from bitlane.tensor import U8, Array, Buffer, Tensor, ceil_div
@@ -89,6 +89,6 @@ def relayout(gpu: Gpu, host: Device, to: Packed, source: Tensor, ids: Tensor | N
     way, (*stack, rows, k) = _way(gpu, host, to.format), to.shape
     old_size, new_size = way.old_tile_bytes // WORD, tile_bytes(to.format) // WORD
     old = source, way.old_places, old_size, old_size * k // TILE_WIDTH, ceil_div(rows, way.old_rows)
-    new = to, way.new_places, new_size, new_size * steps_of(k), bands_of(rows)
+    new = to, way.new_places, new_size, band_bytes(to.format, k) // WORD, bands_of(rows)
     grid = steps_of(k), ceil_div(rows, WARP), math.prod(stack)
     return [launch(kernel(way.old_rows), grid, THREADS, new, old, way.moves, ids, ids.size if ids else 0)]

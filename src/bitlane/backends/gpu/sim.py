@@ -16,6 +16,7 @@ from bitlane.backends import native
 from bitlane.backends.gpu.backend import GpuBackend
 from bitlane.backends.gpu.compiler import Compiler, LoadedKernels
 from bitlane.backends.gpu.device import Gemm, Instance, Launch, Target
+from bitlane.backends.gpu.lookahead import with_lookahead
 from bitlane.backends.host import default_threads
 from bitlane.backends.signatures import Parameter, check_arguments, signature_of
 from bitlane.backends.steps import Argument, Executable, Locate, Step
@@ -76,7 +77,7 @@ class GpuSim(GpuBackend):
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         self.compile(steps)
-        return native.link_on_host(map(self._call, steps), locate, self._threads)
+        return native.link_on_host(map(self._call, with_lookahead(steps)), locate, self._threads)
 
     def launch_once(self, kernel: Instance, blocks: int, threads: int, parameter: bytes, stream: int | None) -> None:
         self.loaded.require((kernel,))

@@ -143,6 +143,9 @@ def _tests() -> Iterator[Case]:
     for kind in TYPES:
         yield from (product(kind, 83, 7 * _block(kind), n) for n in REGIMES)
         yield lookup(kind)
+    for kind in (name for name, format in FORMATS.items() if 1 < format.block_weights <= 64):
+        yield from (product(kind, 83, 576, n) for n in REGIMES)  # a GPU cuts the last tile of these rows short
+    yield from (indexed("MXFP4", 6, 3, 300, 320, n, "down") for n in REGIMES)
     yield from (decoded(kind, 37, 3 * _block(kind)) for kind in FORMATS)
     yield decoded("F8_E4M3", 3, 5, 100, dtype=BF16)
     yield from (decoded("Q4_K", 3, 20, 256, dtype=dtype) for dtype in (F32, F16, BF16))
@@ -174,6 +177,8 @@ def _tests() -> Iterator[Case]:
         for n in (8, 130)
     )
     yield indexed("Q4_0", 256, 8, 16, 32, 2040)
+    yield fused({"Q4_0": 80_003}, 256, 1, residual=True)  # more rows than a GPU has threads for them
+    yield fused({"Q4_K": 96, "Q6_K": 40, "Q8_0": 16, "Q8_0 ": 3}, 512, 1, norm=512)
 
 
 def _benchmarks() -> Iterator[Case]:

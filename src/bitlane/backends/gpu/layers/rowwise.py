@@ -62,7 +62,7 @@ def _plan_mix_experts(node: ops.MixExperts, device: Gpu) -> list[Launch]:
     kernel = instance("layers/mix_experts.cu", "mix_experts", *constants)
     threads = THREADS if tokens > 1 else WARP  # one token's loads come sooner through many multiprocessors
     others = map(rows, (node.shares, node.shared, node.shared_gate, node.residual))
-    terms = rows(node.ids), rows(node.scales), rows(node.biases)
+    terms = rows(node.ids), rows(node.scales), rows(node.biases), node.biases.shape[0] if node.biases else 0
     grid = (tokens, ceil_div(width, threads * vector))
     return [launch(kernel, grid, threads, rows(node.out), heads(node.routed), *others, terms, width)]
 

@@ -26,6 +26,7 @@ def decode_rows(device: Gpu, out: Tensor, weight: Operand, *, first: int = 0, id
         ceil_div(tiles.bands_of(count) * tiles.steps_of(k), WARPS),
         WARPS * WARP,
         *(rows(out), weight, tiles.codebook(device, weight.format), ids, first, count, weight.shape[-2], k),
+        tiles.band_bytes(weight.format, k),
     )
 
 

@@ -18,9 +18,9 @@ from bitlane.tensor import I32, U8, Tensor, ceil_div
 MOST_TOKENS, MOST_PAIRS = 64, 1024  # where speed alone decides
 JOIN_THREADS = 128
 LEAST_CODEBOOK_ROOM, MOST_CODEBOOK_ROOM = 8 * KIB, 64 * KIB
-# Times, as bytes that a block could stream: what a tile takes besides its own bytes, and more for each token; the
-# launch that joins shared panels; and how late a following launch starts.
-TILE_COST, TOKEN_COST, JOIN_COST, LATE_START_COST = 600, 30, 100 * KIB, 112 * KIB
+# Times, as bytes that a block could stream: what a tile takes besides its own bytes, and more for each token; the same
+# for sharing panels, with the launch that joins them; and how late a following launch starts.
+TILE_COST, TOKEN_COST, JOIN_COST, JOIN_TOKEN_COST, LATE_START_COST = 600, 30, 40 * KIB, 3 * KIB, 112 * KIB
 LEAST_EXPERT_STEPS = 8  # of a block's warp
 
 
@@ -111,7 +111,7 @@ def _shares(node: Projection, kinds: Sequence[Sequence[Product]], block: Block, 
     for group in groups:
         (whole_time, whole), (even_time, even) = _deal(group, wave, turns), _deal(group, wave, 1)
         can_join = len(node.weights) <= operands.MOST_PRODUCTS
-        shares += even if can_join and even_time + JOIN_COST < whole_time else whole
+        shares += even if can_join and even_time + JOIN_COST + JOIN_TOKEN_COST * block.tokens < whole_time else whole
     return shares
 
 

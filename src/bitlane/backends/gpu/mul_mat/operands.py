@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-from bitlane.backends.gpu.mul_mat.tiles import bands_of, steps_of, tile_bytes
+from bitlane.backends.gpu.mul_mat.tiles import band_bytes, bands_of
 from bitlane.backends.kernel import Refusal, need_dense, need_rows, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops import MulMat, MulMatIndexed, Operand
@@ -103,7 +103,7 @@ def strides_of(weight: Operand) -> tuple[int, int]:
     rows, k = weight.shape[-2:]
     if not is_quantized(weight):
         return weight.format.row_bytes(k), rows * weight.format.row_bytes(k)
-    band = steps_of(k) * tile_bytes(weight.format)
+    band = band_bytes(weight.format, k)
     return band, band * bands_of(rows)
 
 
@@ -121,10 +121,10 @@ def largest_first(node: Projection) -> list[list[Product]]:
     return sorted(by_kind(node), key=lambda alike: -sum(product.weight.nbytes for product in alike))
 
 
-def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int]) -> tuple[Argument, ...]:
-    """`blocks` says how many each product gets."""
+def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int], first: int = 0) -> tuple[Argument, ...]:
+    """`blocks` says how many each product gets, from block `first` on."""
     present = [(product.weight, product.rows, *strides_of(product.weight), rows(product.out)) for product in alike]
     absent = MOST_PRODUCTS - len(alike)
     constant = all(product.weight.buffer.role is Role.WEIGHT for product in alike)
-    first_blocks = accumulate([*blocks, *[0] * absent], initial=0)
+    first_blocks = accumulate([*blocks, *[0] * absent], initial=first)
     return constant, *first_blocks, *present, *[(None, 0, 0, 0, rows(None))] * absent, rows(residual_of(node))

@@ -10,7 +10,7 @@ from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.quants import BlockFormat, Family, Packed, is_quantized
 from bitlane.tensor import U8, Array, Role, Shape, Tensor, ceil_div, round_up
 
-TILE_ROWS, TILE_WIDTH = 8, 256
+TILE_ROWS, TILE_WIDTH, PLANE_BYTES = 8, 256, 16 * WARP
 RANGES_ALIGNMENT = 16  # a byte for each row follows the tiles
 STAGING_BYTES, REPACK_THREADS = 64 << 20, 128
 
@@ -28,11 +28,22 @@ def tile_bytes(format: BlockFormat) -> int:
     return TILE_ROWS * format.row_bytes(TILE_WIDTH)
 
 
+def cut_bytes(format: BlockFormat, k: int) -> int:
+    """That a band's last tile lacks: the planes of codes that lie wholly past k."""
+    slice_bits = 1 << int(math.log2(8 * format.block_bytes / format.block_weights))
+    return -k % TILE_WIDTH * TILE_ROWS * slice_bits // 8 // PLANE_BYTES * PLANE_BYTES
+
+
+def band_bytes(format: BlockFormat, k: int) -> int:
+    return steps_of(k) * tile_bytes(format) - cut_bytes(format, k)
+
+
 def packed_bytes(format: BlockFormat, shape: Shape) -> int:
     *stack, rows, k = shape
     if format.family is Family.FLOAT:
         return math.prod(stack) * rows * format.row_bytes(k)
-    return math.prod(stack) * (bands_of(rows) * steps_of(k) * tile_bytes(format) + round_up(rows, RANGES_ALIGNMENT))
+    matrix = bands_of(rows) * band_bytes(format, k) + round_up(rows, RANGES_ALIGNMENT)
+    return math.prod(stack) * matrix + cut_bytes(format, k)  # as the very last tile is read whole too
 
 
 def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
@@ -63,7 +74,7 @@ def _measure_rows(device: Gpu, weight: Packed) -> Launch:
         instance("mul_mat/measure_rows.cu", "measure_rows", weight.format),
         math.prod(stack) * bands_of(rows),
     )
-    arguments = weight, codebook(device, weight.format), bands, rows, steps_of(k)
+    arguments = weight, codebook(device, weight.format), bands, rows, steps_of(k), band_bytes(weight.format, k)
     return launch(kernel, ceil_div(bands * WARP, REPACK_THREADS), REPACK_THREADS, *arguments)
 
 
@@ -78,7 +89,8 @@ def _chunks(device: Gpu, weight: Packed, blocks: Array, *, packing: bool) -> Ite
     for first in range(0, len(flat), rows_at_once):
         chunk = flat[first : first + rows_at_once]
         grid = ceil_div(len(chunk) * steps_of(k), REPACK_THREADS)
-        step = launch(kernel, grid, REPACK_THREADS, weight, staging, first, len(chunk), rows, k, packing)
+        sizes = first, len(chunk), rows, k, band_bytes(weight.format, k)
+        step = launch(kernel, grid, REPACK_THREADS, weight, staging, *sizes, packing)
         yield chunk, staging.buffer.address, step
 
 

@@ -72,6 +72,13 @@ BL_INLINE void prefetch_to_l2(const void* address) {
 #endif
 }
 
+// The same for many whole lines, on the GPUs where that takes one instruction.
+BL_INLINE void prefetch_to_l2(const void* address, int bytes) {
+#if BL_PTX >= 90
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+#endif
+}
+
 // Starts copying 16 aligned bytes from global to shared memory, or 16 zeros if not `valid`.
 BL_INLINE void copy_async(void* shared, const void* global, bool valid = true) {
 #if BL_PTX >= 80

@@ -3,6 +3,7 @@
 //
 // The first run of the factor is in registers before the product that makes base and x has ended. So an adapter of
 // rank 16 adds only one trip to L2 to the path of a token.
+#include "gpu/layers/conv.h"
 #include "gpu/layers/operands.h"
 
 namespace bitlane {
@@ -19,9 +20,10 @@ struct LowRankUpdates {
   LowRankUpdate each[COUNT];
 };
 
-template <int COUNT, int TOKENS, int RANK_RUN, int THREADS>
-__global__ void __launch_bounds__(THREADS)
-    add_low_rank(const __grid_constant__ LowRankUpdates<COUNT> updates, Rows<const float> residual, int tokens) {
+template <int COUNT, int TOKENS, int RANK_RUN, int THREADS, class Conv>
+__global__ void __launch_bounds__(THREADS) add_low_rank(const __grid_constant__ LowRankUpdates<COUNT> updates,
+                                                        Rows<const float> residual, int tokens, const Conv conv) {
+  static_assert(TOKENS == 1 || is_same<Conv, NoConv>);
   release_next_kernel();
   const LowRankUpdate& update = updates.each[blockIdx.z];
   const int column = blockIdx.x * THREADS + threadIdx.x, first_token = blockIdx.y * TOKENS;
@@ -32,6 +34,7 @@ __global__ void __launch_bounds__(THREADS)
     for (int r = 0; r < RANK_RUN; ++r) factor[r] = update.factor[first + r][column];
   };
   if (has_column) load_run(0);
+  const auto channel = conv.fetch(has_column ? update.out[0] + column : nullptr);
   wait_for_previous_kernel();
   if (!has_column) return;
 
@@ -58,6 +61,7 @@ __global__ void __launch_bounds__(THREADS)
 #pragma unroll
   for (int t = 0; t < TOKENS; ++t)
     if (first_token + t < tokens) update.out[first_token + t][column] = bases[t] + sums[t];
+  conv.finish(channel, bases[0] + sums[0]);
 }
 
 }  // namespace bitlane

@@ -8,6 +8,7 @@ namespace bitlane {
 struct ExpertTerms {
   Rows<const i32> ids;
   Rows<const float> scales, biases;
+  i64 experts;
 };
 
 template <int USED, int VECTOR, int MOST_THREADS, bool SCALES, bool BIASES>
@@ -15,8 +16,14 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
     mix_experts(Rows<float> out, Heads<const float> routed, Rows<const float> shares, Rows<const float> shared,
                 Rows<const float> shared_gate, Rows<const float> residual, ExpertTerms terms, int width) {
   release_next_kernel();
-  wait_for_previous_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
+  if (BIASES && gridDim.x == 1 && column < width) {  // the ids are most likely there, and a wrong guess does no harm
+#pragma unroll
+    for (int place = 0; place < USED; ++place)
+      prefetch_to_l2(
+          terms.biases[lesser<u32>(static_cast<const volatile i32*>(terms.ids[0])[place], terms.experts - 1)] + column);
+  }
+  wait_for_previous_kernel();
   if (column >= width) return;
 
   using Values = Pack<float, VECTOR>;

@@ -7,7 +7,7 @@ namespace bitlane {
 // Without ids, out has `count` rows from row `first` on, counted through a stack of matrices of `rows` rows.
 template <class F>
 __global__ void decode_rows(const Rows out, const u8* tiles, const StoredCodebook* codebook, const i32* ids, int first,
-                            int count, int rows, int k) {
+                            int count, int rows, int k, int band_bytes) {
   const Codebook<F, 1> book(codebook);
   wait_for_previous_kernel();
   release_next_kernel();
@@ -20,7 +20,7 @@ __global__ void decode_rows(const Rows out, const u8* tiles, const StoredCodeboo
   const u32 matrix = known ? wanted / rows : 0, row = wanted % rows;
 
   Strip<F> strip;
-  strip.load(tiles + (i64(matrix * ceil_div(rows, TILE_ROWS) + row / TILE_ROWS) * steps + step) * Layout<F>::BYTES,
+  strip.load(tiles + i64(matrix * ceil_div(rows, TILE_ROWS) + row / TILE_ROWS) * band_bytes + step * Layout<F>::BYTES,
              row % TILE_ROWS, part);
   const int half = Strip<F>::half_of(part), column = step * TILE_WIDTH + part * OCTET;
   const float unit = known ? strip.unit() : not_a_number();

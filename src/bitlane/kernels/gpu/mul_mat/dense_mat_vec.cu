@@ -45,11 +45,11 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
   const u8* matrix = product.weights + routing.known_or_first(expert) * product.expert_stride;
 
   Pack<Piece, PIECES> weights[ROWS];
+  const auto row_start = [&](int r) {  // rows past the end repeat the last one
+    return reinterpret_cast<const W*>(matrix + lesser<int>(first_row + r, product.rows - 1) * product.row_stride);
+  };
   const auto load = [&](int column) {
-    const auto from = [&](int r) {  // rows past the end repeat the last one
-      return reinterpret_cast<const W*>(matrix + lesser<int>(first_row + r, product.rows - 1) * product.row_stride) +
-             column;
-    };
+    const auto from = [&](int r) { return row_start(r) + column; };
     if constexpr (!is_same<Matrix, Rows>) {
 #pragma unroll
       for (int i = 0; i < ROWS * PIECES; ++i)
@@ -62,6 +62,9 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
   };
   int column = 8 * threadIdx.x;
   load(column);
+  if (const int next = column + 8 * blockDim.x; next < k)
+#pragma unroll
+    for (int r = 0; r < ROWS; ++r) prefetch_to_l2(row_start(r) + next);
   wait_for_previous_kernel();
   release_next_kernel();
 

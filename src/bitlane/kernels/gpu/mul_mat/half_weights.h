@@ -25,6 +25,7 @@ struct HalfWeights {
   Ring& ring;
   const int steps;
   const u8* tiles;
+  u32 band_bytes;
   int rows;
   Strip<F> strips[BANDS];
 
@@ -34,7 +35,7 @@ struct HalfWeights {
   // A barrier must follow. Bands past the last keep what their places hold, and their sums are dropped.
   BL_INLINE void start(const Product& product, int expert, int first_row) {
     tiles = product.weights + expert * product.expert_stride + first_row / TILE_ROWS * product.row_stride;
-    rows = product.rows - first_row;
+    band_bytes = product.row_stride, rows = product.rows - first_row;
 #pragma unroll 1
     for (int step = 0; step < DEPTH; ++step) ask_for_step(step);
     book.share();
@@ -98,7 +99,7 @@ struct HalfWeights {
   BL_INLINE void ask_for_step(u32 step) {
 #pragma unroll
     for (int band = 0; band < BANDS; ++band)
-      copy_tile<F>(ring[step % DEPTH][band], tiles + u64(band * steps + step) * TILE_BYTES,
+      copy_tile<F>(ring[step % DEPTH][band], tiles + (band * band_bytes + step * TILE_BYTES),
                    (step < steps) & (band * TILE_ROWS < rows));
   }
 };

@@ -2,8 +2,11 @@
 //
 // A matrix is cut into tiles of 8 rows by 256 weights, which follow each other along the rows. Four lanes share a
 // row of a tile: of each group of 32 weights, part p has the octet 8p to 8p + 7. That is how tensor cores take their
-// operands. A tile is 32 records, with the codes and signs of each lane's eight octets, then 8 headers, with each
-// row's scales. Both are stored as planes of up to 16 bytes an owner, so neighbours read neighbouring bytes.
+// operands. A tile is 8 headers, with each row's scales, then 32 records, with the codes and signs of each lane's eight
+// octets. Both are stored as planes of up to 16 bytes an owner, so neighbours read neighbouring bytes.
+//
+// A band's last tile is cut short of the planes that would hold only padding. Kernels read it whole all the same: what
+// they find there has scales of zero.
 #pragma once
 
 #include "formats/decode.h"
@@ -20,9 +23,10 @@ BL_INLINE constexpr int plane_bytes(int record_bytes, int byte) {
   return size;
 }
 
+// The small planes come first, so that a record ends with the codes of its last octets.
 BL_INLINE constexpr int place_in_planes(int record_bytes, int owners, int owner, int byte) {
   const int size = plane_bytes(record_bytes, byte);
-  return byte / size * size * owners + owner * size + byte % size;
+  return (byte / size * size + record_bytes % 16) % record_bytes * owners + owner * size + byte % size;
 }
 
 template <class F>
@@ -56,7 +60,8 @@ struct Layout {
   static constexpr int D_AT = SIGNS_AT + !OWN_SIGNS * OCTETS;
   static constexpr int OFFSETS_AT = D_AT + BLOCKS * F::D_BITS;
   static constexpr int HEADER_BYTES = (OFFSETS_AT + BLOCKS * F::OFFSET_BITS) / 8;
-  static_assert(WARP * RECORD_BYTES + TILE_ROWS * HEADER_BYTES == BYTES);
+  static constexpr int RECORDS_AT = TILE_ROWS * HEADER_BYTES;  // in bytes
+  static_assert(RECORDS_AT % 16 == 0 && RECORDS_AT + WARP * RECORD_BYTES == BYTES);
 
   // Where a bit of a record's code number `code` lies.
   static BL_INLINE constexpr int code_bit(int code, int bit) {

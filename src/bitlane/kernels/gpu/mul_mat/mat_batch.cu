@@ -49,6 +49,7 @@ struct MatBatch {
   const Products::Place place = products.of_this_block();
   const Product& product = place.product;
   const int steps = batches.steps, turns = ceil_div<u32>(steps, STEP_WARPS), rows = product.rows;
+  const u32 band_bytes = product.row_stride;
   const int warp = warp_index(), warp_row = u32(warp) % ROW_WARPS * WARP_ROWS, warp_step = u32(warp) / ROW_WARPS;
   const u8 *x = reinterpret_cast<const u8*>(batches.step_of(blockIdx.y, 0)), *tiles, *ranges;
   BatchSums<F, TOKENS, BANDS> sums;
@@ -72,9 +73,9 @@ struct MatBatch {
     copy_async_if((threadIdx.x < ROWS / 16) & (ranged_row < rows), &shared.stages[at.stage].ranges[2 * threadIdx.x],
                   ranges + ranged_row);
     if (!has_work(at)) return;
-    const u8* tile = tiles + u64(u32(first_row) / TILE_ROWS * steps + step_at(at)) * TILE_BYTES;
+    const u8* tile = tiles + u64(u32(first_row) / TILE_ROWS) * band_bytes + u32(step_at(at) * TILE_BYTES);
 #pragma unroll
-    for (int band = 0; band < BANDS; ++band, tile += u32(steps * TILE_BYTES))
+    for (int band = 0; band < BANDS; ++band, tile += band_bytes)
       copy_tile<F>(shared.tiles[at.place][warp][band], tile, first_row + band * TILE_ROWS < rows);
   }
 

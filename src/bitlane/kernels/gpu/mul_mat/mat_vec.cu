@@ -1,8 +1,9 @@
-// One to eight tokens times packed weights, in one launch.
+// One to sixteen tokens times packed weights, in one launch.
 //
 // A block owns a run of rows, for the tokens of batch blockIdx.y; with routing a batch is one pair. In the main loop
 // every warp takes an equal share of the tiles (stream.h) for all the tokens (sums.h). Before and after it, a team of
 // warps looks after each token. Shared memory holds the codebook, the rings, x, the rows' ranges, and their totals.
+#include "gpu/layers/conv.h"
 #include "gpu/mul_mat/stream.h"
 #include "gpu/mul_mat/sums.h"
 
@@ -15,19 +16,15 @@ struct MatVecShape {
 };
 
 // A warp loads AHEAD steps of x at once.
-template <class F, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD>
+template <class F, int CUT, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD>
 struct MatVec {
-  static constexpr int THREADS = WARPS * WARP,
-                       TEAMS = TOKENS > 8   ? 16
-                               : TOKENS > 4 ? 8
-                                            : TOKENS,
+  static constexpr int THREADS = WARPS * WARP, TEAMS = TOKENS > 4 ? ceil_div(TOKENS, 8) * 8 : TOKENS,
                        TEAM_WARPS = WARPS / TEAMS;
   static_assert(TOKENS == 1 || (TOKENS % 2 == 0 && TOKENS <= 16), "tensor cores give a lane two tokens");
   static_assert(WARPS % TEAMS == 0 && TEAMS >= TOKENS, "every token has a team of its own");
   static_assert(AHEAD == 1 || TOKENS == 1, "with more tokens there are no registers to load ahead");
-  static_assert(THREADS >= MOST_BANDS * TILE_ROWS, "a thread fetches the range of one row");
   using Book = Codebook<F, COPIES, THREADS>;
-  using Weights = Stream<F, WARPS, EARLY, LATE>;
+  using Weights = Stream<F, CUT, WARPS, EARLY, LATE>;
 
   const Products& products;
   const Activation<AlignedRows<X> >& activation;
@@ -46,7 +43,8 @@ struct MatVec {
 
   const int my_token = u32(weights.warp) % TEAMS, member = u32(weights.warp) / TEAMS;
   const int my_rows = my_token < tokens ? weights.rows : 0, my_first_row = member * WARP + lane_index();
-  u8 fetched_range;
+  const u8* stored_ranges;
+  u8 first_range;
 
   BL_INLINE TokenStep<>* steps_of(int token) const {
     return reinterpret_cast<TokenStep<>*>(x + lesser<u32>(token, tokens - 1) * token_bytes);
@@ -66,36 +64,40 @@ struct MatVec {
       activation.prefetch(first_x + threadIdx.x / LINES, step * TILE_WIDTH + threadIdx.x % LINES * LINE);
   }
 
+  BL_INLINE u8 range_of(int row) const { return stored_ranges[lesser<u32>(row, weights.rows - 1)]; }
+
   BL_INLINE void start_weights(int expert) {
-    const int known = routing.known_or_first(expert), row = lesser<u32>(threadIdx.x, weights.rows - 1);
-    fetched_range = weights.product.ranges(routing.experts, known)[weights.first_row + row];
+    const int known = routing.known_or_first(expert), line = 128 * threadIdx.x;
+    stored_ranges = weights.product.ranges(routing.experts, known) + weights.first_row;
+    first_range = range_of(threadIdx.x);
+    if (THREADS + line < weights.rows) prefetch_to_l2(stored_ranges + THREADS + line);
     weights.start(known);
   }
 
-  BL_INLINE void restart_weights(int expert) {
-    wait_for_copies<0>();
-    sync_warp();
-    start_weights(expert);
+  // Starts again if the expert was guessed wrongly, and fills the late places of the ring.
+  BL_INLINE void settle_weights(int guess, int expert) {
+    if (expert != guess) wait_for_copies<0>(), sync_warp(), start_weights(expert);
     weights.top_up();
   }
 
   BL_INLINE void clear_totals() const {
-#pragma unroll
-    for (int token = 0; token < TOKENS; ++token)
-      if (token < tokens && threadIdx.x < most_rows) totals[token * most_rows + threadIdx.x] = 0;
+#pragma unroll 1
+    for (int i = threadIdx.x; i < tokens * most_rows; i += THREADS) totals[i] = 0;
   }
 
-  // Either way to get x fills the late places of the ring once its own first loads are under way.
-  BL_INLINE void copy_x(const u8* quantized) {
+  // Either way to get x calls `meanwhile` once its own first loads are under way.
+  template <class Meanwhile>
+  BL_INLINE void copy_x(const u8* quantized, Meanwhile meanwhile) {
     for (int at = 16 * threadIdx.x; at < tokens * token_bytes; at += 16 * THREADS)
       copy_async(x + at, quantized + first_x * token_bytes + at);
     commit_copies();
-    weights.top_up();
+    meanwhile();
     wait_for_copies<LATE>();
   }
 
-  BL_INLINE void quantize_x() {
-    if (my_token >= tokens || member >= steps) return weights.top_up();
+  template <class Meanwhile>
+  BL_INLINE void quantize_x(Meanwhile meanwhile) {
+    if (my_token >= tokens || member >= steps) return meanwhile();
     Activation<AlignedRows<X> > activation = this->activation;
     if (AHEAD > 1) activation.gate = {};  // its loads would not be ahead, so plans never ask, and its code can go
     const int row = first_x + my_token;
@@ -105,7 +107,7 @@ struct MatVec {
 #pragma unroll
       for (int i = 0; i < AHEAD; ++i)
         values[i] = activation.x.get_eight(row, TokenStep<>::own_column(step + i * TEAM_WARPS), activation.k);
-      if (step == member) weights.top_up();
+      if (step == member) meanwhile();
 #pragma unroll
       for (int i = 0; i < AHEAD && step < steps; ++i, step += TEAM_WARPS)
         steps_of(my_token)[step].fill(activation, values[i], row, step);
@@ -114,7 +116,9 @@ struct MatVec {
 
   // Returns the team's token.
   BL_INLINE Token share_ranges() const {
-    if (threadIdx.x < most_rows) row_ranges[threadIdx.x] = row_range(fetched_range);
+    if (threadIdx.x < most_rows) row_ranges[threadIdx.x] = row_range(first_range);
+#pragma unroll 1
+    for (int row = threadIdx.x + THREADS; row < most_rows; row += THREADS) row_ranges[row] = row_range(range_of(row));
     __syncthreads();
     const Token token =
         Token::of(activation, sum_of_measures(steps, [&](int step) { return steps_of(my_token)[step].measure; }));
@@ -125,65 +129,108 @@ struct MatVec {
     return token;
   }
 
-  BL_INLINE void multiply(float my_range) {
+  BL_INLINE void multiply(float my_range, const Lookahead& next) {
     Sums<F, TOKENS> sums;
-    const auto range_of = [&](int token) { return TOKENS == 1 ? my_range : token_ranges[token]; };
-    const auto start = [&](int band) { sums.start(row_ranges[band * TILE_ROWS + sums.row], range_of); };
+    const auto token_range = [&](int token) { return TOKENS == 1 ? my_range : token_ranges[token]; };
+    const auto start = [&](int band) { sums.start(row_ranges[band * TILE_ROWS + sums.row], token_range); };
     const auto add = [&](const Strip<F>& strip, int step) {
       sums.add(strip, [&](int token) -> const TokenStep<>& { return steps_of(token)[step]; }, book);
     };
+    const int warp_of_grid = (blockIdx.y * gridDim.x + blockIdx.x) * WARPS + weights.warp;
+    const bool streams = weights.left > Weights::DEPTH;
+    if (TOKENS == 1 && !streams) next.fetch(warp_of_grid, false);
     weights.run(sums.row, sums.part, start, add, [&](int band) {
       sums.flush([&](int token, int gain) {
         if (token < tokens) atomic_add(&totals[token * most_rows + band * TILE_ROWS + sums.row], gain);
       });
     });
+    if (TOKENS == 1 && streams) next.fetch(warp_of_grid, true);
     __syncthreads();
   }
 
-  // The residual of a lane's first row was asked for long ago.
-  BL_INLINE void write(Token token, float added) const {
+  template <class Conv>
+  BL_INLINE auto channel(const Conv& conv, int row) const {
+    return conv.fetch(row < my_rows ? weights.product.out.bytes + (weights.first_row + row) * sizeof(float) : nullptr);
+  }
+
+  // What a lane's first row needs was asked for long ago.
+  template <class Conv>
+  BL_INLINE void write(Token token, float added, const Conv& conv, typename Conv::Channel own) const {
 #pragma unroll 1
-    for (int row = my_first_row; row < my_rows; added = residual(row += TEAM_WARPS * WARP))
-      weights.product.out.set(first_pair + my_token, weights.first_row + row,
-                              token.result(totals[my_token * most_rows + row], row_ranges[row], added));
+    for (int row = my_first_row; row < my_rows; added = residual(row += TEAM_WARPS * WARP), own = channel(conv, row)) {
+      const float result = token.result(totals[my_token * most_rows + row], row_ranges[row], added);
+      weights.product.out.set(first_pair + my_token, weights.first_row + row, result);
+      conv.finish(own, result);
+    }
+  }
+
+  template <class Conv>
+  BL_INLINE void run(bool follows, const u8* quantized, const Conv& conv, const Lookahead& next) {
+    static_assert(TOKENS == 1 || is_same<Conv, NoConv>);
+
+    // While the previous kernel ends. The experts' ids are often older than it, so they are worth a guess.
+    if (!follows && !products.constant) wait_for_previous_kernel();
+    const int guess = routing.expert(blockIdx.y);
+    if (!quantized) prefetch_x();
+    start_weights(guess);
+    if (!quantized) activation.prefetch_norm();
+    book.share();
+    clear_totals();
+    if (!follows) wait_for_previous_kernel();
+    release_next_kernel();
+
+    // Once x is there.
+    const int expert = routing.expert(blockIdx.y);
+    const float added = residual(my_first_row);
+    const auto settle = [&] { settle_weights(guess, expert); };
+    quantized ? copy_x(quantized, settle) : quantize_x(settle);
+    Token token = share_ranges();
+    if (!routing.knows(expert)) token.factor = not_a_number();
+    const auto first_channel = channel(conv, my_first_row);
+
+    multiply(token.range, next);
+    write(token, added, conv, first_channel);
   }
 };
+
+// Small matrices of Q8_0, such as an adapter's, take the last blocks of another type's launch. One of their own would
+// start late.
+template <int CUT, int EARLY>
+struct Riders {
+  template <class X, int WARPS, int AHEAD>
+  using Block = MatVec<Q8_0, CUT, X, 1, 1, WARPS, EARLY, 0, AHEAD>;
+  Products products;
+};
+
+struct NoRiders {
+  i64 unused;
+};
+
+// Few enough that the small kernels around it can run beside it.
+template <int TOKENS, int PASSES, class Riders>
+constexpr int registers_for = TOKENS > 8                  ? 120
+                              : PASSES > 1                ? 112
+                              : is_same<Riders, NoRiders> ? 80
+                                                          : 96;
 
 // Unless it is given `quantized`, each block does the norm, the gate and the quantizing for itself.
 //
 // A launch that `follows` another of the same node runs beside it. That one let it start only once the activation was
 // there, so it need not wait until its end, and then only so that the next kernel can rely on both.
-template <class F, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD>
-__global__ void BL_REGISTERS(WARPS* WARP, TOKENS > 8                    ? 120
-                                          : Sums<F, TOKENS>::PASSES > 1 ? 112
-                                                                        : 80)
+template <class F, int CUT, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD, class Conv,
+          class Riders>
+__global__ void BL_REGISTERS(WARPS* WARP, registers_for<TOKENS, Sums<F, TOKENS>::PASSES, Riders>)
     mat_vec(int follows, const MatVecShape shape, const StoredCodebook* codebook, const Routing routing,
-            const __grid_constant__ Products products, const Activation<AlignedRows<X> > activation,
-            const u8* quantized) {
+            const __grid_constant__ Products products, const __grid_constant__ Riders riders,
+            const Activation<AlignedRows<X> > activation, const u8* quantized, const Conv conv, const Lookahead next) {
   if (follows) release_next_kernel();
-  MatVec<F, X, TOKENS, COPIES, WARPS, EARLY, LATE, AHEAD> block{products, activation, routing, shape, codebook};
-
-  // While the previous kernel ends.
-  if (!follows && !(products.constant && routing.can_guess())) wait_for_previous_kernel();
-  const int guess = routing.expert(blockIdx.y);
-  if (!quantized) block.prefetch_x();
-  block.start_weights(guess);
-  if (!quantized) activation.prefetch_norm();
-  block.book.share();
-  block.clear_totals();
-  if (!follows) wait_for_previous_kernel();
-  release_next_kernel();
-
-  // Once x is there.
-  const int expert = routing.expert(blockIdx.y);
-  const float residual = block.residual(block.my_first_row);
-  quantized ? block.copy_x(quantized) : block.quantize_x();
-  if (expert != guess) block.restart_weights(expert);
-  Token token = block.share_ranges();
-  if (!routing.knows(expert)) token.factor = not_a_number();
-
-  block.multiply(token.range);
-  block.write(token, residual);
+  if constexpr (!is_same<Riders, NoRiders>) {
+    if (blockIdx.x >= riders.products.first_blocks[0])
+      return typename Riders::template Block<X, WARPS, AHEAD>{riders.products, activation, routing, shape, nullptr}.run(
+          follows, quantized, conv, next);
+  }
+  using Block = MatVec<F, CUT, X, TOKENS, COPIES, WARPS, EARLY, LATE, AHEAD>;
+  Block{products, activation, routing, shape, codebook}.run(follows, quantized, conv, next);
   if (follows && blockIdx.x == 0) wait_for_previous_kernel();
 }
 

@@ -6,7 +6,8 @@ namespace bitlane {
 
 // `bands` counts those of every matrix in the stack.
 template <class F>
-__global__ void measure_rows(u8* tiles, const StoredCodebook* codebook, i64 bands, int rows, int steps) {
+__global__ void measure_rows(u8* tiles, const StoredCodebook* codebook, i64 bands, int rows, int steps,
+                             int band_bytes) {
   // A product may cancel to nothing and still have its rounding. And Factor overflows on a scale past 2^104.
   constexpr float ROUNDING = 0x1p-8f, GREATEST = 0x1p96f;
   const Codebook<F, 1> book(codebook);
@@ -18,7 +19,7 @@ __global__ void measure_rows(u8* tiles, const StoredCodebook* codebook, i64 band
   float largest = 0;
   for (int step = 0; step < steps; ++step) {
     Strip<F> strip;
-    strip.load(tiles + (band * steps + step) * Layout<F>::BYTES, row, part);
+    strip.load(tiles + band * band_bytes + step * Layout<F>::BYTES, row, part);
 #pragma unroll
     for (int octet = 0; octet < OCTETS; ++octet) {
       const auto group = Group<F>::of(strip, octet * Layout<F>::HALVES, Strip<F>::half_of(part));
@@ -31,7 +32,7 @@ __global__ void measure_rows(u8* tiles, const StoredCodebook* codebook, i64 band
     }
   }
   const int bands_each = ceil_div(rows, TILE_ROWS);
-  u8* ranges = tiles + bands * steps * Layout<F>::BYTES + band / bands_each * ranges_each(rows);
+  u8* ranges = tiles + bands * band_bytes + band / bands_each * ranges_each(rows);
   ranges[band % bands_each * TILE_ROWS + row] =
       stored_range(power_above(largest < GREATEST ? largest : not_a_number()));
 }

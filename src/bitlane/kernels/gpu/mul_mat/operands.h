@@ -235,9 +235,6 @@ struct Routing {
   BL_INLINE int expert(int pair) const { return ids ? static_cast<const volatile i32*>(ids)[pair] : 0; }
   BL_INLINE bool knows(int expert) const { return u32(expert) < u32(experts); }
   BL_INLINE int known_or_first(int expert) const { return knows(expert) ? expert : 0; }
-  // Whether to start on the ids that are there before the wait, and check them after it. Where each pair has its own x,
-  // they are most likely older than the previous kernel, which made that x.
-  BL_INLINE bool can_guess() const { return !ids || pairs_per_x == 1; }
 };
 
 }  // namespace bitlane

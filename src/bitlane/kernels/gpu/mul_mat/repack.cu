@@ -81,24 +81,26 @@ BL_INLINE void move_header(const Mover& header, u8* block, int index) {
 
 // `blocks` holds `count` rows from row `first` on, counted through a stack of matrices of `rows` rows.
 template <class F>
-__global__ void repack(u8* tiles, u8* blocks, i64 first, i64 count, i64 rows, int k, int packing) {
+__global__ void repack(u8* tiles, u8* blocks, i64 first, i64 count, i64 rows, int k, int band_bytes, int packing) {
   using L = Layout<F>;
   wait_for_previous_kernel();
   const int steps = ceil_div(k, TILE_WIDTH), row_blocks = k / F::WEIGHTS;
   const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, step = thread % steps;
   if (thread / steps >= count) return;
   const i64 matrix = (first + thread / steps) / rows, row = (first + thread / steps) % rows;
-  u8* tile = tiles + ((matrix * ceil_div<i64>(rows, TILE_ROWS) + row / TILE_ROWS) * steps + step) * L::BYTES;
-  const int owner = row % TILE_ROWS;
+  u8* tile = tiles + (matrix * ceil_div<i64>(rows, TILE_ROWS) + row / TILE_ROWS) * band_bytes + step * L::BYTES;
+  const int owner = row % TILE_ROWS, stored_bytes = band_bytes - step * L::BYTES;
 
   u8 records[PARTS][L::RECORD_BYTES] = {}, header[L::HEADER_BYTES] = {};
   const auto each_byte = [&](auto visit) {
 #pragma unroll 1
     for (int part = 0; part < PARTS; ++part)
       for (int i = 0; i < L::RECORD_BYTES; ++i)
-        visit(records[part][i], tile[place_in_planes(L::RECORD_BYTES, WARP, owner * PARTS + part, i)]);
+        if (const int at = L::RECORDS_AT + place_in_planes(L::RECORD_BYTES, WARP, owner * PARTS + part, i);
+            at < stored_bytes)
+          visit(records[part][i], tile[at]);
     for (int i = 0; i < L::HEADER_BYTES; ++i)
-      visit(header[i], tile[WARP * L::RECORD_BYTES + place_in_planes(L::HEADER_BYTES, TILE_ROWS, owner, i)]);
+      visit(header[i], tile[place_in_planes(L::HEADER_BYTES, TILE_ROWS, owner, i)]);
   };
   if (!packing) each_byte([](u8& mine, u8 stored) { mine = stored; });
 #pragma unroll 1

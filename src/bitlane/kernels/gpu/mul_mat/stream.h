@@ -10,12 +10,23 @@
 
 namespace bitlane {
 
-constexpr int MOST_BANDS = 64;  // of a block
+// Memory would idle from this launch's last tiles to the next one's first. So each warp fetches some of that one's
+// weights to L2, from the start of its share of them.
+struct Lookahead {
+  const u8* weights;
+  i64 share;
+  i64 bytes[2];  // before the main loop, if the ring holds all the warp's tiles, and else after it
+
+  BL_INLINE void fetch(int warp, bool is_late) const {
+    if (lane_index() == 0 && bytes[is_late]) prefetch_to_l2(weights + warp * share, bytes[is_late]);
+  }
+};
 
 // For a dividend under 2^20. It takes four instructions where integer division takes twenty.
 BL_INLINE int quotient(int dividend, int divisor) { return (dividend + 0.5f) * fast_reciprocal(divisor); }
 
-template <class F, int WARPS, int EARLY, int LATE>
+// A band's last tile lacks CUT bytes.
+template <class F, int CUT, int WARPS, int EARLY, int LATE>
 struct Stream {
   static constexpr int DEPTH = EARLY + LATE;
   static constexpr int TILE_BYTES = Layout<F>::BYTES, PLACE_BYTES = WARPS * TILE_BYTES, BYTES = DEPTH * PLACE_BYTES;
@@ -26,6 +37,7 @@ struct Stream {
   const Product& product;
   i64 offset;      // of this warp's first tile in a matrix
   const u8* next;  // the tile for the first place, in this turn of the ring
+  int asked_step;
   u8* ring;
 
   // `rings` is BYTES of shared memory.
@@ -37,11 +49,11 @@ struct Stream {
     const int share = ceil_div<u32>(my_bands * steps, WARPS);
     left = lesser(share, my_bands * steps - warp * share);
     first_band = shuffle(quotient(warp * share, steps), 0), first_step = warp * share - first_band * steps;
-    offset = bands_before * product.row_stride + warp * share * TILE_BYTES;
+    offset = bands_before * product.row_stride + warp * share * TILE_BYTES - first_band * CUT;
   }
 
   BL_INLINE void start(int expert) {
-    next = product.weights + expert * product.expert_stride + offset;
+    next = product.weights + expert * product.expert_stride + offset, asked_step = first_step;
 #pragma unroll
     for (int place = 0; place < EARLY; ++place) ask(place, place < left);
   }
@@ -82,6 +94,7 @@ struct Stream {
   BL_INLINE void ask(int place, bool exists) {
     copy_tile<F>(ring + place * PLACE_BYTES, next + place * TILE_BYTES, exists);
     commit_copies();
+    if (CUT && ++asked_step == steps) asked_step = 0, next -= CUT;
   }
 };
 

@@ -26,7 +26,7 @@ struct Record {
   BL_INLINE void load(const u8* planes, u32 owner) {
     if constexpr (FIRST < BYTES) {
       constexpr int SIZE = plane_bytes(BYTES, FIRST);
-      const u8* mine = planes + owner * SIZE + FIRST * OWNERS;
+      const u8* mine = planes + place_in_planes(BYTES, OWNERS, 0, FIRST) + owner * SIZE;
       if constexpr (SIZE == 1) words[FIRST / 4] = (FIRST % 4 ? words[FIRST / 4] : 0) + (*mine << FIRST % 4 * 8);
       if constexpr (SIZE == 2) words[FIRST / 4] = *reinterpret_cast<const u16*>(mine);
       if constexpr (SIZE >= 4) {
@@ -70,8 +70,8 @@ struct Strip {
   Record<L::HEADER_BYTES, TILE_ROWS> header;
 
   BL_INLINE void load(const u8* tile, int row, int part) {
-    record.load(tile, row * PARTS + part);
-    header.load(tile + WARP * L::RECORD_BYTES, row);
+    record.load(tile + L::RECORDS_AT, row * PARTS + part);
+    header.load(tile, row);
   }
 
   // A part's octet n lies in group n * HALVES + half_of(part).

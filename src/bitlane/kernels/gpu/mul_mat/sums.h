@@ -1,4 +1,4 @@
-// A warp's running sums of a band of weights times up to eight int8 tokens.
+// A warp's running sums of a band of weights times a few int8 tokens.
 //
 // start(range, token_range) begins a band, from the range of the lane's row. add(strip, x, book) adds a tile, where
 // x(token) is that token's step. flush(take) calls take(token, gain) for the lane's share of its row.
