@@ -69,6 +69,30 @@ def test_streamed_weights_and_two_gpus_with_more_or_less_pinned_memory(data):
     assert reply(*split, "--no-op-offload", PINNABLE="0").stdout == plain.stdout
 
 
+LARGE_WRITES = """
+import sys
+
+import numpy as np
+from hip_stand_in import Rocm
+
+from bitlane.backends import open_device
+
+(rocm := Rocm(["gfx1201"], 32)).install(sys.argv[1])
+gpu, words = open_device("hip"), np.arange(17 * 2**20 + 5, dtype=np.int32)
+uploaded = gpu.upload(words)
+assert np.array_equal(gpu.download(uploaded), words)
+gpu.write_joined(uploaded.buffer.address, [bytes(8), words[7:50_000].data.cast("B"), bytes(4)])
+assert gpu.download(uploaded[:49_997]).tolist() == [0, 0, *range(7, 50_000), 0, 49_996]
+assert 0 < sum(rocm.pinned.values()) < words.nbytes or sys.argv[2] == "0"
+"""
+
+
+@pytest.mark.parametrize("pinnable", ["0", "9000000", "1000000000"])
+def test_a_large_array_arrives_whole_however_much_memory_can_be_pinned(tmp_path, pinnable):
+    command = [sys.executable, "-c", LARGE_WRITES, tmp_path, pinnable]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True, env=os.environ | {"PINNABLE": pinnable})
+
+
 UNPLANNED_COPIES = """
 import sys
 from types import SimpleNamespace

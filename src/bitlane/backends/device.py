@@ -94,6 +94,9 @@ class Device(ABC):
         """Copy a dense array in, after the work that was started before."""
         ctypes.memmove(address, address_of(source), source.nbytes)
 
+    def write_joined(self, address: int, pieces: Sequence[bytes | memoryview]) -> None:
+        self.write(address, np.frombuffer(b"".join(pieces), U8))
+
     def read(self, address: int, out: Array) -> None:
         """Fill a dense array, once the work that was started before is done."""
         ctypes.memmove(address_of(out), address, out.nbytes)

@@ -18,7 +18,7 @@ from bitlane.progress import track
 from bitlane.quants import Packed
 from bitlane.tensor import Array, Buffer, Shape
 
-GPU_READERS = 4  # a GPU takes bytes faster than one thread can page them in
+GPU_READERS = 8  # a GPU takes bytes faster than one thread can page them in
 
 log = logging.getLogger("bitlane")
 

@@ -24,8 +24,8 @@ from bitlane.graph import Placer
 from bitlane.graph.select import require_kernels
 from bitlane.models.parameters import Adapter, Parameters, Use
 from bitlane.ops import Family
-from bitlane.ops.sample import Draw, encode_draws
-from bitlane.tensor import U8, Array, Role
+from bitlane.ops.sample import Draw, draw_pieces
+from bitlane.tensor import Array, Role
 
 CPU_MICRO_BATCH, GPU_MICRO_BATCH = 512, 2048
 CPU_MICRO_BATCH_BESIDE_REPLIES = 128
@@ -172,8 +172,8 @@ class Runner:
             rows = range(len(rows))
         kind = programs.fitting(None, len(rows))
         picks = struct.pack(f"{kind.rows}i", *rows, *[rows[0]] * (kind.rows - len(rows)))
-        words = picks + encode_draws([*draws, *[Draw()] * (kind.rows - len(draws))])
-        programs.last.write(programs.head_port.buffer.address, np.frombuffer(words, U8))
+        pieces = draw_pieces([*draws, *[Draw()] * (kind.rows - len(draws))])
+        programs.last.write_joined(programs.head_port.buffer.address, [picks, *pieces])
         programs[kind].run()
 
 

@@ -85,17 +85,22 @@ def draws_size(rows: int, vocabulary: int) -> int:
 
 
 def encode_draws(draws: Sequence[Draw]) -> bytes:
-    records, extras, end = [], [], RECORD_WORDS * len(draws)
+    return b"".join(draw_pieces(draws))
+
+
+def draw_pieces(draws: Sequence[Draw]) -> list[bytes | memoryview]:
+    """Not yet joined, as a step's masks take megabytes."""
+    records, extras, end = [], list[bytes | memoryview](), RECORD_WORDS * len(draws)
     for top_k, top_p, lowest_gap, temperature, chance, adjustments, mask in draws:
         first_adjustment, count, mask_start = end, 0, 0
         if adjustments is not None:
             extras.append(adjustments.tobytes())
             count, end = len(adjustments), end + adjustments.nbytes // 4
         if mask is not None:
-            extras.append(mask.tobytes())
+            extras.append(mask.data.cast("B"))
             mask_start, end = end, end + mask.size
         records.append(RECORD.pack(top_k, top_p, lowest_gap, temperature, chance, first_adjustment, count, mask_start))
-    return b"".join(records + extras)
+    return [b"".join(records), *extras]
 
 
 def decode_draws(words: Array, rows: int, vocabulary: int) -> Iterator[Draw]:

@@ -49,7 +49,8 @@ class Guide:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self), _closing=self._closing.copy(), _bound=self._bound and self._bound.deep_copy())
+        bound = self._bound and self._grammars.masks.copy(self._bound)
+        vars(twin).update(vars(self), _closing=self._closing.copy(), _bound=bound)
         return twin
 
     def mask(self) -> NDArray[np.int32] | None:

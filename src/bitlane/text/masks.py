@@ -5,12 +5,12 @@ from functools import lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
+from llguidance.numpy import consume_token_par, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from bitlane.backends.host import default_threads
 
-MOST_THREADS = 8
+MOST_THREADS = 14
 FEWEST_MASKS = 4  # that are worth waking the threads for
 
 
@@ -19,23 +19,33 @@ class Masks:
 
     def __init__(self, words: int) -> None:
         self._words = words
-        self._due: dict[LLMatcher, None] = {}
+        self._due: dict[LLMatcher, int] = {}  # with the token that each has yet to consume
         self._ready: dict[LLMatcher, NDArray[np.int32]] = {}
 
     def advance(self, matcher: LLMatcher, token_id: int) -> None:
-        matcher.consume_token(token_id)
+        self._catch_up(matcher)
         self._ready.pop(matcher, None)
-        self._due[matcher] = None
+        self._due[matcher] = token_id
+
+    def copy(self, matcher: LLMatcher) -> LLMatcher:
+        self._catch_up(matcher)
+        return matcher.deep_copy()
 
     def mask(self, matcher: LLMatcher) -> NDArray[np.int32]:
-        due, self._due = self._due, {}
-        if len(due) >= FEWEST_MASKS:
+        if len(self._due) >= FEWEST_MASKS:
+            due, self._due, threads = self._due, {}, _threads(os.getpid())
             masks = np.empty((len(due), self._words), np.int32)
-            fill_next_token_bitmask_par(_threads(os.getpid()), [(each, row) for row, each in enumerate(due)], masks)
+            consume_token_par(threads, list(due.items()))
+            fill_next_token_bitmask_par(threads, [(each, row) for row, each in enumerate(due)], masks)
             self._ready = dict(zip(due, masks, strict=True))
+        self._catch_up(*self._due)
         if matcher in self._ready:
             return self._ready.pop(matcher)
         return np.frombuffer(matcher.compute_bitmask(), np.int32, self._words)
+
+    def _catch_up(self, *matchers: LLMatcher) -> None:
+        for matcher in filter(self._due.__contains__, matchers):
+            matcher.consume_token(self._due.pop(matcher))
 
 
 @lru_cache

@@ -14,6 +14,7 @@ from bitlane.backends.gpu.binding import Binding, Owner
 from bitlane.backends.gpu.blas import WORKSPACE_BYTES, Blas
 from bitlane.backends.gpu.compiler import Compiler, LoadedKernels
 from bitlane.backends.gpu.device import Gemm, Instance, Launch, Target
+from bitlane.backends.gpu.lookahead import with_lookahead
 from bitlane.backends.gpu.pinned import DriverBus
 from bitlane.backends.steps import Executable, Locate, Step, Words
 from bitlane.errors import OutOfMemory
@@ -30,6 +31,7 @@ CONTEXT_BYTES, CONTEXT_BYTES_EACH_MULTIPROCESSOR = 256 * MIB, 5 * MIB // 2
 class Driver(GpuBackend):
     shares_host_memory = False
     api: Binding
+    bus: DriverBus
     relaxed_capture: Any
     blas_type: Callable[[int, Buffer | None], Blas]
     launches_type: Callable[[Any, Sequence[Step], Locate], "Launches"]
@@ -82,9 +84,11 @@ class Driver(GpuBackend):
         return Buffer(nbytes, role, self.name, address, owner)
 
     def write(self, address: int, source: Array) -> None:
-        # The driver stages pageable memory before it returns, so the array is free to change.
-        with self:
-            self.api.MemcpyHtoDAsync(address, address_of(source), source.nbytes, self.stream)
+        self.bus.write(address, source)
+
+    def write_joined(self, address: int, pieces: Sequence[bytes | memoryview]) -> None:
+        if not self.bus.write_joined(address, pieces):
+            super().write_joined(address, pieces)
 
     def read(self, address: int, out: Array) -> None:
         with self:
@@ -104,7 +108,7 @@ class Driver(GpuBackend):
 
     def link(self, steps: Sequence[Step], locate: Locate, *, replayed: bool = False) -> Executable:
         self.compile(steps)
-        launches = self.launches_type(self, steps, locate)
+        launches = self.launches_type(self, with_lookahead(steps), locate)
         return self._recorded(steps, lambda stream: launches.run((), stream)) if replayed else launches
 
     def launch_once(self, kernel: Instance, blocks: int, threads: int, parameter: bytes, stream: int | None) -> None:
