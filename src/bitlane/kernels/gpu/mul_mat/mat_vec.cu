@@ -137,14 +137,12 @@ struct MatVec {
       sums.add(strip, [&](int token) -> const TokenStep<>& { return steps_of(token)[step]; }, book);
     };
     const int warp_of_grid = (blockIdx.y * gridDim.x + blockIdx.x) * WARPS + weights.warp;
-    const bool streams = weights.left > Weights::DEPTH;
-    if (TOKENS == 1 && !streams) next.fetch(warp_of_grid, false);
+    if (TOKENS == 1 && weights.left <= Weights::DEPTH) next.fetch(warp_of_grid);
     weights.run(sums.row, sums.part, start, add, [&](int band) {
       sums.flush([&](int token, int gain) {
         if (token < tokens) atomic_add(&totals[token * most_rows + band * TILE_ROWS + sums.row], gain);
       });
     });
-    if (TOKENS == 1 && streams) next.fetch(warp_of_grid, true);
     __syncthreads();
   }
 

@@ -14,11 +14,10 @@ namespace bitlane {
 // weights to L2, from the start of its share of them.
 struct Lookahead {
   const u8* weights;
-  i64 share;
-  i64 bytes[2];  // before the main loop, if the ring holds all the warp's tiles, and else after it
+  i64 share, bytes;
 
-  BL_INLINE void fetch(int warp, bool is_late) const {
-    if (lane_index() == 0 && bytes[is_late]) prefetch_to_l2(weights + warp * share, bytes[is_late]);
+  BL_INLINE void fetch(int warp) const {
+    if (lane_index() == 0 && bytes) prefetch_to_l2(weights + warp * share, bytes);
   }
 };
 
