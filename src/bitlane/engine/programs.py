@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,7 @@ class Programs:
             None: sizes.decode_sizes(budget.logit_rows),
         }
         self._built: dict[Kind, Program] = {}
+        self._unplanned: dict[Kind, list[Node]] = {}
         self._arenas, self._warned = Arenas(), False
 
         # A drafter may look a block past the context.
@@ -122,8 +123,15 @@ class Programs:
         for kind, plan in plans.items():
             self._link(kind, plan)
 
+    def settle_states(self) -> None:
+        """Before they get memory. Nodes are fused for their devices, so they stand only if no state moves."""
+        samples = {kind: self.nodes(kind) for kind in self.samples()}
+        if not self._placer.exile_states([*chain(*samples.values())], self._budget.host):
+            self._unplanned = samples
+
     def plan(self, kind: Kind) -> Plan:
-        return Plan(self.nodes(kind), self._placer, self.first if kind.family else self.last)
+        nodes = self._unplanned.pop(kind, None) or self.nodes(kind)
+        return Plan(nodes, self._placer, self.first if kind.family else self.last)
 
     def nodes(self, kind: Kind) -> list[Node]:
         with ops.trace() as nodes:

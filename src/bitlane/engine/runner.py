@@ -90,8 +90,7 @@ class Runner:
         for need in pools:
             need.operand.buffer.device = self.budget.device_of(need).name
         if self.budget.gpus:
-            nodes = [node for kind in self.programs.samples() for node in self.programs.nodes(kind)]
-            self.placer.exile_states(nodes, self.budget.host)
+            self.programs.settle_states()
         for buffer in (need.operand.buffer for need in pools):
             buffer.back_with(self.placer.device_named(buffer.device).allocate(buffer.nbytes, Role.STATE))
 

@@ -233,12 +233,13 @@ RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
 
 
 def fuse(nodes: Sequence[Node], placer: Placer) -> list[Node]:
+    uses = _Uses(nodes)
     for op, rule in RULES:
-        if matches := [node for node in nodes if isinstance(node, op)]:
-            uses = _Uses(nodes)
-            rewrites = {node: new for node in matches if (new := rule(node, uses)) and placer.accepts(new.fused)}
+        matches = (node for node in nodes if isinstance(node, op))
+        if rewrites := {node: new for node in matches if (new := rule(node, uses)) and placer.accepts(new.fused)}:
             absorbed = {node for rewrite in rewrites.values() for node in rewrite.absorbed}
             nodes = [new for node in nodes if node not in absorbed for new in _rewritten(node, rewrites.get(node))]
+            uses = _Uses(nodes)
     return _without_unread(nodes)
 
 

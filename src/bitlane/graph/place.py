@@ -71,16 +71,14 @@ class Placer:
                 return moved.get(operand.buffer) or self.device_named(operand.buffer.device)
         return None
 
-    def exile_states(self, nodes: Sequence[Node], host: Device) -> None:
+    def exile_states(self, nodes: Sequence[Node], host: Device) -> bool:
         """Before they get memory: caches and states whose ops fall back from a GPU go to the host, or each step would
-        copy them whole. So do the others of those ops."""
-        while not self.strict:
-            stranded = [node for node in nodes if self._strands_a_state(node)]
+        copy them whole. So do the others of those ops. Returns whether any went."""
+        while not self.strict and (stranded := [node for node in nodes if self._strands_a_state(node)]):
             for buffer in {operand.buffer for node in stranded for _, operand in node.operands()}:
                 if buffer.role is Role.STATE and buffer not in self._exiles:
                     self._exiles[buffer], buffer.device = self.device_named(buffer.device), host.name
-            if not stranded:
-                return
+        return bool(self._exiles)
 
     def _strands_a_state(self, node: Node) -> bool:
         states = [operand.buffer for _, operand in node.operands() if operand.buffer.role is Role.STATE]
