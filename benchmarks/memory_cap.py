@@ -1,7 +1,7 @@
 """`bitlane serve` with `--gpu-memory` and no other flag, answering one long prompt. Needs nvidia-ml-py.
 
 Fails unless the driver's count of its memory stays under the cap, and the host's is at most 1.15 times the weights that
-stay there, plus 2 GB.
+stay there, plus 2 GB. Nothing else may use the GPU meanwhile.
 """
 
 import argparse
@@ -27,9 +27,9 @@ def host_weights(path: Path, settings: Settings) -> int:
     return sum({need.identity: need.operand.nbytes for need in kept}.values())
 
 
-def gpu_bytes(process: int) -> int:
-    users = pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0))
-    return next(user.usedGpuMemory for user in users if user.pid == process)
+def gpu_bytes() -> int:
+    """Of all processes, as a container hides which is which."""
+    return pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0), pynvml.nvmlMemory_v2).used
 
 
 def main() -> None:
@@ -40,11 +40,11 @@ def main() -> None:
     args = parser.parse_args()
     pynvml.nvmlInit()
     settings, (prompt,) = Settings(gpu_memory=args.cap), prompts_for(args.model, args.prompt)(1)
+    before, on_gpu = gpu_bytes(), 0
     with running(*BITLANE_SERVE, "-m", args.model, "--gpu-memory", args.cap) as server, ThreadPoolExecutor() as pool:
         reply = pool.submit(server.complete, {"prompt": prompt, "max_tokens": REPLY_TOKENS, "ignore_eos": True})
-        on_gpu = gpu_bytes(server.pid)
         while wait([reply], 0.05).not_done:
-            on_gpu = max(on_gpu, gpu_bytes(server.pid))
+            on_gpu = max(on_gpu, gpu_bytes() - before)
         on_host = 1024 * int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{server.pid}/status").read_text())[1])
     usage, weights = reply.result().usage, host_weights(args.model, settings)
     on_the_host = f"{on_host / 1e9:.2f} GB | {weights / 1e9:.2f} GB"
