@@ -37,8 +37,13 @@ class Part(NamedTuple):
     blocks: Sequence[int]  # for each product
     copies: int  # of the codebook
     ring: tuple[int, int]  # a warp's early places for tiles, and its late ones
-    most_rows: int  # of any block of the node, padded
     shared: int
+
+
+class Division(NamedTuple):
+    parts: list[Part]  # the largest first
+    has_riders: bool  # the last part shares the launch of the first
+    most_rows: int  # of any block, padded
 
 
 def _token_bytes(node: Projection) -> int:
@@ -111,18 +116,14 @@ def _blocks(kinds: Sequence[Sequence[Product]], delays: Sequence[int], wave: int
     return [[next(dealt) for _ in alike] for alike in kinds]
 
 
-def _has_riders(kinds: Sequence[Sequence[Product]], tokens: int) -> bool:
-    """Whether the last kind shares the launch of the first."""
-    return tokens == 1 and len(kinds) > 1 and kinds[-1][0].format.name == "Q8_0"
-
-
-def _parts(node: Projection, tokens: int, device: Gpu) -> list[Part]:
+def _divide(node: Projection, tokens: int, device: Gpu) -> Division:
     """Where they can, the launches run side by side on multiprocessors of their own. The largest starts first."""
     shared_per_block, kinds = device.target.shared_per_block, operands.largest_first(node)
     wave = max(1, device.target.multiprocessors * tokens // operands.pairs_of(node))
     most_bands = max(MOST_BANDS, shared_per_block // SHARED_A_BAND * (tokens == 1))
     delays = [order * LATE_START_COST for order in range(len(kinds))]
-    delays[-1] *= not _has_riders(kinds, tokens)
+    has_riders = tokens == 1 and len(kinds) > 1 and kinds[-1][0].format.name == "Q8_0"
+    delays[-1] *= not has_riders
     if device.target.has_dependent_launch:
         dealt = _blocks(kinds, delays, wave, most_bands)
     else:
@@ -141,15 +142,15 @@ def _parts(node: Projection, tokens: int, device: Gpu) -> list[Part]:
         late = max(0, min(late, (shared_per_block - SPARE_SHARED - shared) // place))
         # Blocks that start early go wherever there is room, and two on one multiprocessor would take twice as long.
         shared = max(shared + late * place, shared_per_block // 2 + KIB)
-        parts.append(Part(alike, blocks, copies, (early, late), most_rows, shared))
-    return parts
+        parts.append(Part(alike, blocks, copies, (early, late), shared))
+    return Division(parts, has_riders, most_rows)
 
 
 def _batch(node: Projection, device: Gpu) -> int:
     """The most tokens that a block can take, of the counts that make whole batches; 0 if not even one fits."""
     pairs = 1 if isinstance(node, MulMatIndexed) else operands.pairs_of(node)
     for tokens in range(min(pairs, _most_tokens(node, device)), 0, -1):
-        parts = _parts(node, tokens, device)
+        parts = _divide(node, tokens, device).parts
         if pairs % tokens == 0 and all(part.shared <= device.target.shared_per_block for part in parts):
             return tokens
     return 0
@@ -184,9 +185,9 @@ def plan(node: Projection, device: Gpu, conv: ConvUpdate | None = None) -> list[
         quantized = Tensor.empty((node.x.size // k, token_bytes), U8)
         arguments = quantized, token_bytes, activation, steps
         launches.append(int8.quantize("quantize_steps", node, node.x.size // k, *arguments))
-    parts, chain = _parts(node, tokens, device), chained(conv)
-    riding = parts.pop() if _has_riders([part.alike for part in parts], tokens) else None
-    capacity, shape = round_up(tokens, 2) if tokens > 1 else 1, (steps, tokens, token_bytes, parts[0].most_rows)
+    (parts, has_riders, most_rows), chain = _divide(node, tokens, device), chained(conv)
+    riding = parts.pop() if has_riders else None
+    capacity, shape = round_up(tokens, 2) if tokens > 1 else 1, (steps, tokens, token_bytes, most_rows)
     for index, (part, rider) in enumerate(zip_longest(parts, [riding])):
         format, aboard = part.alike[0].format, [*filter(None, (part, rider))]
         riders_type, riders = _riders(node, rider, sum(part.blocks))
