@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
-from bitlane.backends.gpu.device import Launch, instance, launch
+from bitlane.backends.gpu.device import WARP, Launch, instance, launch
 from bitlane.backends.gpu.mul_mat import operands
 from bitlane.ops import MulMatIndexed, Projection
 from bitlane.tensor import I32, Tensor, ceil_div
 
-THREADS = 1024
+WARPS = 32
 
 
 class Slots(NamedTuple):
@@ -33,5 +33,6 @@ def sort_pairs(node: Projection, size: int) -> tuple[list[Launch], Slots]:
         return [], Slots()
     pairs, batches = operands.pairs_of(node), most_batches(node, size)
     slots = Slots(*(Tensor.empty((count,), I32) for count in (batches * size, batches, pairs)))
-    kernel, arguments = instance("mul_mat/sort_pairs.cu", "sort_pairs"), (operands.routing(node), pairs, batches, size)
-    return [launch(kernel, 1, THREADS, *slots, *arguments, shared=8 * bins_of(node))], slots
+    kernel, bins = instance("mul_mat/sort_pairs.cu", "sort_pairs", WARPS), bins_of(node)
+    arguments = *slots, operands.routing(node), pairs, batches, size
+    return [launch(kernel, ceil_div(bins, WARPS), WARPS * WARP, *arguments, shared=bins * I32.itemsize)], slots
