@@ -59,11 +59,19 @@ BLOCKS = {
 EXPERT_BLOCK, RESIDENT_EXPERT_BLOCKS = Block(8, 4, 4, 1, 1, 128), 4
 
 
+def _has_a_block_a_turn(node: Projection, size: int, device: Gpu) -> bool:
+    """Small weights leave multiprocessors idle, and those may as well take some of the tokens."""
+    block = BLOCKS[size][0]
+    panels = sum(ceil_div(weight.shape[0], block.rows) for weight in node.weights)
+    turns = panels * ceil_div(tiles.steps_of(node.x.shape[-1]), block.step_warps)
+    return turns * sorting.most_batches(node, size) <= device.target.multiprocessors
+
+
 def _block(node: Projection, device: Gpu) -> Block:
     if isinstance(node, MulMatIndexed):
         return EXPERT_BLOCK
     pairs, room = operands.pairs_of(node), device.target.shared_per_block - LEAST_CODEBOOK_ROOM
-    enough = min((size for size in BLOCKS if size >= pairs), default=max(BLOCKS))
+    enough = next((size for size in BLOCKS if size >= pairs or _has_a_block_a_turn(node, size, device)), max(BLOCKS))
     formats = [alike[0].format for alike in operands.by_kind(node)]
     candidates = (block for size in reversed(BLOCKS) if size <= enough for block in BLOCKS[size])
     return next(block for block in candidates if all(block.shared_bytes(format) <= room for format in formats))
