@@ -64,6 +64,17 @@ def test_any_count_of_threads_gives_the_same_bits(cpu, case):
     np.testing.assert_array_equal(*(run(open_device(f"cpu@{cpu.isa}", threads)) for threads in (1, 5)))
 
 
+@each_format
+def test_one_token_has_the_same_bits_whichever_cache_the_weights_stream_through(format, monkeypatch):
+    cpu, results = open_device("cpu"), []
+    for has_deep_l1 in (False, True):
+        monkeypatch.setattr(cpu, "has_deep_l1", has_deep_l1)
+        (node,) = Inputs(cpu, []).build(cases.product(format.name, 70, 1024, 1))
+        link([node], cpu).run()
+        results.append(cpu.download(node.outs[0]))
+    np.testing.assert_array_equal(*results)
+
+
 @pytest.mark.parametrize("tokens", [1, 20])
 @pytest.mark.parametrize("k", [0, 1, 1_100_000])
 def test_float_rows_of_any_length(k, tokens):

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, which in a container are less than the machine's."""
+"""The processor, and the cores and memory that this process may use, which a container makes fewer."""
 
 import math
 import os
@@ -12,6 +12,8 @@ import psutil
 CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 TOPOLOGY = Path("/sys/devices/system/cpu")
+CPU_INFO = Path("/proc/cpuinfo")
+ZEN_5 = 26  # as a family; Intel's are all below it
 
 
 def default_threads() -> int:
@@ -26,6 +28,12 @@ def free_memory() -> int:
 def largest_cache_bytes() -> int:
     sizes = re.findall(r"(\d+)K", _read(*TOPOLOGY.glob("cpu0/cache/index*/size")))
     return 1024 * max(map(int, sizes), default=0)
+
+
+def has_deep_l1() -> bool:
+    """Whether L1 keeps as many misses in flight as L2. A Zen 5's has 124, and a Zen 4's 24."""
+    family = re.search(r"cpu family\s*: (\d+)", _read(CPU_INFO))
+    return bool(family and int(family[1]) >= ZEN_5)
 
 
 def _allowed_cores() -> int:

@@ -6,6 +6,7 @@ from typing import cast
 
 from bitlane.backends import native
 from bitlane.backends.device import Device
+from bitlane.backends.host import has_deep_l1
 from bitlane.backends.signatures import check_arguments, signature_of
 from bitlane.backends.steps import Argument, Executable, Locate, Step
 from bitlane.tensor import I32, Role, Tensor
@@ -32,6 +33,7 @@ class Cpu(Device):
         super().__init__()
         self.name, self.isa, self.threads = name, isa, threads
         self.description = f"{isa}, {threads} thread{'s' * (threads > 1)}"
+        self.has_deep_l1 = has_deep_l1()
         self._library = native.library(f"cpu_{isa}")
 
     def tasks(self, items: int, least_per_task: int = 1) -> int:

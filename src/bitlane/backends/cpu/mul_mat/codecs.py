@@ -69,7 +69,7 @@ def weights(cpu: Cpu, weight: Operand) -> Argument:
         strides = packed_strides(cpu, weight)
         if format.codebook is not None:
             tables = cpu.constant(("lookup tables", format), lambda: lookup_tables(format, cpu.isa))
-    return codec_of(cpu, weight).address, weight, tables, *weight.shape[-2:], *strides
+    return codec_of(cpu, weight).address, weight, tables, *weight.shape[-2:], *strides, cpu.has_deep_l1
 
 
 def float_rows(matrix: Tensor) -> Argument:

@@ -21,10 +21,13 @@ void multiply_tiles(Floats* __restrict sums, const Tiles& tiles, const u8* recor
   if (tokens == 1) {
     // Several tiles share the token's loads, unless a codebook needs the registers.
     constexpr int JOINT = Layout<F>::OCTETS ? BATCH_TILES : lesser(BLOCK_STREAMS, VECTOR_REGISTERS / 8);
-    return for_each_run<F, JOINT, AHEAD>(
-        tiles, 0, tiles.k, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
-          S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
-        });
+    const auto multiply = [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
+      S::template multiply<true, 1, JOINT>(sums + tile, STREAMS, runs, pinned(all + index));
+    };
+#if defined(BL_AVX512)
+    if (tiles.has_deep_l1) return for_each_run<F, JOINT, AHEAD, L1>(tiles, 0, tiles.k, multiply);
+#endif
+    return for_each_run<F, JOINT, AHEAD>(tiles, 0, tiles.k, multiply);
   }
   for_each_run<F, BATCH_TILES, AHEAD>(tiles, 0, tiles.k, [&](int tile, i64 index, const auto* runs) BL_INLINE_LAMBDA {
     const auto *x = pinned(all + index * tokens), *end = x + tokens;

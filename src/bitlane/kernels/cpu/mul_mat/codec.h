@@ -18,7 +18,7 @@ constexpr int PANEL_TILES = 2, BAND_PANELS = 8;
 constexpr int PANEL_BYTES = 24 << 10;  // at most, to suit an L1 of 32 KB
 
 // One stream does not keep enough cache misses in flight, so up to STREAMS tiles from far apart are read side by side.
-// They are prefetched only as far as L2, which can have more misses in flight than L1.
+// They are prefetched only as far as L2, which on most processors can have more misses in flight than L1.
 constexpr int STREAMS = 4, STREAM_AHEAD = 32 * VECTOR_BYTES;
 
 // A few tiles of one matrix. The places after `count` repeat the last, so a kernel may take more than there are.
@@ -26,6 +26,7 @@ struct Tiles {
   const struct Codec* codec;
   const u8* tables;  // the type's levels and codebook, if it has any
   i64 row_bytes, k;
+  bool has_deep_l1;
   int count = 0;
   const u8* bytes[STREAMS];
   int rows[STREAMS];

@@ -272,7 +272,7 @@ constexpr int BLOCK_STREAMS = lesser(STREAMS, 32 / LANES);
 
 // Calls visit(tile, index, runs) for the runs of JOINT tiles at a time, over `count` columns from `first` on, which are
 // whole blocks. The tiles take turns run by run, and each prefetches what lies AHEAD bytes on, if that is not 0.
-template <class F, int JOINT, int AHEAD, class Visit>
+template <class F, int JOINT, int AHEAD, CacheLevel LEVEL = L2, class Visit>
 BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, Visit visit) {
   constexpr int RUNS = Layout<F>::RUNS, BLOCK_BYTES = Layout<F>::BYTES * LANES, RUN_BYTES = BLOCK_BYTES / RUNS;
   // With narrow vectors a run is about one line, and half of its prefetches would repeat the last run's.
@@ -285,7 +285,7 @@ BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, Visit visi
   Decoder<F> decoders[BLOCK_STREAMS];
   for (i64 index = 0, at = first / F::WEIGHTS * BLOCK_BYTES; index < count / RUN; at += BLOCK_BYTES) {
     BL_ROLLED_FOR (int tile = 0; tile < tile_count; ++tile) {
-      if constexpr (AHEAD && !BY_RUN) prefetch<L2, BLOCK_BYTES>(tiles.bytes[tile] + at + AHEAD);
+      if constexpr (AHEAD && !BY_RUN) prefetch<LEVEL, BLOCK_BYTES>(tiles.bytes[tile] + at + AHEAD);
       decoders[tile].open({tiles.bytes[tile] + at});
     }
     BL_ROLLED_FOR (i64 run = 0; run < RUNS; ++run, ++index) {
@@ -293,7 +293,7 @@ BL_INLINE void for_each_run(const Tiles& tiles, i64 first, i64 count, Visit visi
         typename SchemeOf<F>::Run runs[JOINT];
         BL_UNROLLED_FOR (int i = 0; i < JOINT; ++i) {
           const u8* block = tiles.bytes[tile + i] + at;
-          if constexpr (AHEAD && BY_RUN) prefetch<L2, RUN_BYTES>(block + run * RUN_BYTES + AHEAD);
+          if constexpr (AHEAD && BY_RUN) prefetch<LEVEL, RUN_BYTES>(block + run * RUN_BYTES + AHEAD);
           runs[i] = decoders[tile + i].run({block}, tables, run);
         }
         visit(tile, index, runs);

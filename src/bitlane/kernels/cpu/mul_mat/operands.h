@@ -36,13 +36,14 @@ struct Weights {
   const Codec* codec;
   const u8 *bytes, *tables;
   i64 rows, k, row_bytes, expert_bytes;
+  i64 has_deep_l1;  // this processor's L1 has misses enough in flight to stream through
 
   BL_INLINE i64 tiles() const { return ceil_div<i64>(rows, LANES); }
   BL_INLINE i64 runs() const { return ceil_div<i64>(k, RUN); }
 
   // Tiles `begin`, `begin + step` and so on, before `end`.
   BL_INLINE Tiles select(i64 begin, i64 end, i64 step = 1, i64 expert = 0) const {
-    Tiles selected{codec, tables, row_bytes, k};
+    Tiles selected{codec, tables, row_bytes, k, has_deep_l1 != 0};
     selected.count = ceil_div(end - begin, step);
     for (int i = 0; i < STREAMS; ++i) {
       const i64 tile = begin + lesser(i, selected.count - 1) * step;
