@@ -13,7 +13,7 @@ from bitlane.tensor import F32, Role
 
 EXPERTS, USED = 3, 2
 SPOILERS = np.float32([np.nan, np.inf, 1e30, 0])
-SAMPLE_KINDS = ("Q4_0", "Q4_K", "F16", "F32")
+SAMPLE_KINDS = ("Q4_0", "Q8_0", "Q4_K", "F16", "F32")
 
 each_family = pytest.mark.parametrize("family", ops.Family, ids=lambda family: family.name)
 

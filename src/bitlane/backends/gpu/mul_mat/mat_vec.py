@@ -18,7 +18,7 @@ from bitlane.ops.family import Family
 from bitlane.quants import BlockFormat
 from bitlane.tensor import U8, Tensor, ceil_div, round_up
 
-MOST_TOKENS, MOST_PLAIN_TOKENS, MOST_PAIRS = 8, 16, 128
+MOST_TOKENS, MOST_Q8_TOKENS, MOST_PAIRS = 8, 16, 128
 WARPS = 16
 # A block takes so many bands, or with one token as many as leave each this much of its shared memory.
 MOST_BANDS, SHARED_A_BAND = 64, 896
@@ -57,8 +57,9 @@ def _is_plain(format: BlockFormat) -> bool:
 
 
 def _most_tokens(node: Projection, device: Gpu) -> int:
-    is_plain = all(_is_plain(alike[0].format) for alike in operands.by_kind(node))
-    return MOST_PLAIN_TOKENS if is_plain and device.target.has_warpgroups else MOST_TOKENS
+    """Q8_0 has bytes enough to hide the arithmetic of twice as many."""
+    is_q8 = all(alike[0].format.name == "Q8_0" for alike in operands.by_kind(node))
+    return MOST_Q8_TOKENS if is_q8 and device.target.has_warpgroups else MOST_TOKENS
 
 
 def _may_load_ahead(node: Projection, tokens: int) -> bool:

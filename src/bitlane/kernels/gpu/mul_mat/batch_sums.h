@@ -12,7 +12,7 @@ namespace bitlane {
 template <class F, int TOKENS, int BANDS>
 struct BatchSums {
   static constexpr int COLUMNS = 8, HALVES = Layout<F>::HALVES, SIDES = BANDS * HALVES;
-  // The mmas that take the same weights in a row. With fewer, the compiler decodes far ahead and spills.
+  // The mmas that take the same weights in a row. With fewer, more registers spill.
   static constexpr int RUN = lesser(4, TOKENS / COLUMNS);
   static_assert(TOKENS % (RUN * COLUMNS) == 0 && SIDES % 2 == 0, "an mma is whole");
   // Column 2 * part + j is token part + 4 * j. With steps 304 bytes apart, no load then meets a bank twice.
