@@ -9,6 +9,7 @@ import pytest
 
 import bitlane as bl
 from bitlane.backends.gpu.sim import GpuSim
+from bitlane.engine.draft_lengths import DraftLengths
 from bitlane.engine.request import Request
 from bitlane.ops import Family
 
@@ -153,6 +154,17 @@ def test_a_drafter_that_is_always_wrong_is_soon_left_alone(endless, prompt, step
     steps = steps_of(model)
     model.generate_many([prompt(3)], max_tokens=2)
     assert [family for family, _ in steps] == [Family.PREFILL, Family.DECODE]
+
+
+def test_a_cheap_drafter_that_is_always_wrong_stops_following_too(endless, prompt, monkeypatch):
+    time = DraftLengths.time
+    monkeypatch.setattr(DraftLengths, "time", lambda self, size, length, _: time(self, size, length, 1 + length))
+    plain, drafting = (endless("lfm2", draft=draft) for draft in (None, DRAFTERS / "lfm2-dspark.gguf"))
+    options = {"seed": 0, "temperature": 50, "top_k": 0, "top_p": 1, "min_p": 0}
+    for tokens, is_followed in ((100, True), (600, False)):
+        expected, reply = (model.generate(prompt(20), max_tokens=tokens, **options) for model in (plain, drafting))
+        assert reply.token_ids == expected.token_ids
+        assert reply._request.is_followed == is_followed
 
 
 def test_a_draft_model_does_not_follow_steps_that_have_no_room_for_drafts(endless, prompt, data):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from bitlane.engine.draft_lengths import FIRST_PAUSE, DraftLengths
 from bitlane.engine.draft_programs import DraftPrograms
-from bitlane.engine.drafters import Search
+from bitlane.engine.drafters import Network, Search
 from bitlane.engine.programs import Kind, Stage
 from bitlane.engine.request import Request, requests_of
 from bitlane.engine.runner import Runner
@@ -23,7 +23,8 @@ from bitlane.ops.sample import Draw
 
 # Guesses, in plain steps, on the hopeful side: a length that looks too dear is never timed.
 ROUND_COST, GPU_ROW_COST, CPU_ROW_COST = 0.05, 0.01, 0.06
-PATIENCE = 2 * FIRST_PAUSE  # steps without a draft, after which a drafter that is dear to keep up is left behind
+# Steps without a draft, after which a drafter is left behind: one that is dear to keep up, and one that is cheap.
+PATIENCE, LONG_PATIENCE = 2 * FIRST_PAUSE, 8 * FIRST_PAUSE
 
 
 class Outcome(NamedTuple):
@@ -79,11 +80,14 @@ class Rounds:
             self._lengths.time(size, 0, now - self._last_plain[1])
         self._last_plain = size, now
         self._lengths.idle_steps += bool(size)
-        is_dear = self._network and not self._network.follows_cheaply and not self._is_fixed
-        has_no_room = size > self._programs.most_drafting
-        if step and size and is_dear and (has_no_room or self._lengths.idle_steps >= PATIENCE):
+        if step and size and self._network and not self._is_fixed and self._has_given_up(self._network, size):
             for sequence in step.sequences:
                 sequence.is_followed = False
+
+    def _has_given_up(self, network: Network, size: int) -> bool:
+        if network.follows_cheaply:
+            return self._lengths.idle_steps >= LONG_PATIENCE
+        return self._lengths.idle_steps >= PATIENCE or size > self._programs.most_drafting
 
     def run(self, step: Step) -> Outcome | None:
         """All earlier tokens must be known. Returns None if nothing can be drafted after all."""
