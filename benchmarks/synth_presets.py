@@ -123,7 +123,7 @@ def attention(p: Preset, *, norm_gain: float = 1, gated: bool = False, inputs: i
         yield from (norm(name, p.head, gain=norm_gain) for name in ("attn_q_norm", "attn_k_norm"))
 
 
-def mamba(p: Preset, groups: int = 1) -> Iterator[Tensor]:
+def mamba(p: Preset, groups: int = 1, gain: float = 1) -> Iterator[Tensor]:
     inner, rank, stack = 2 * p.embd, p.embd // 16, (groups,) * (groups > 1)
     yield matrix("ssm_in", 2 * inner, p.embd)
     yield f32_matrix("ssm_conv1d", inner, SSM_CONV)
@@ -132,7 +132,7 @@ def mamba(p: Preset, groups: int = 1) -> Iterator[Tensor]:
     yield matrix("ssm_dt", *stack, inner // groups, rank)
     yield Tensor("ssm_dt.bias", (inner,), (-6.0, -2.0))
     yield Tensor("ssm_a", (inner, MAMBA_STATE), (-16.0, -1.0))
-    yield Tensor("ssm_d", (inner,), (0.8, 1.2))
+    yield Tensor("ssm_d", (inner,), (0.8 * gain, 1.2 * gain))
     yield matrix("ssm_out", p.embd, inner)
 
 
@@ -321,7 +321,8 @@ def zamba_keys(p: Preset) -> Keys:
 
 
 def blackmamba_layer(p: Preset, index: int) -> Iterator[Tensor]:
-    yield from (*experts(p), bias("ffn_gate_inp", p.experts)) if index % 2 else mamba(p)
+    """The first is loud, as in Nemotron, or one near tie of a router would upset all later tokens."""
+    yield from (*experts(p), bias("ffn_gate_inp", p.experts)) if index % 2 else mamba(p, gain=1 if index else 20)
 
 
 def blackmamba_keys(p: Preset) -> Keys:
