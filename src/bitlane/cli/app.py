@@ -26,7 +26,6 @@ from bitlane.cli.test_ops import test_ops
 from bitlane.errors import BitlaneError
 
 BAD_FLAG, INTERRUPTED = 2, 130  # as typer's own statuses
-YOUNG_OBJECTS = 10_000  # between collections; at Python's few hundred, they take a quarter of the start
 
 app = typer.Typer(
     help="Runs GGUF weights, still packed, at the speed of memory.",
@@ -49,7 +48,6 @@ def _common(
 
 def main() -> None:
     gc.freeze()  # sweeping the imported modules, at exit above all, costs a tenth of a second
-    gc.set_threshold(YOUNG_OBJECTS)
     warnings = logging.StreamHandler()
     warnings.setFormatter(logging.Formatter("bitlane: %(message)s"))
     logging.getLogger("bitlane").addHandler(warnings)

@@ -1,5 +1,6 @@
 """bitlane run"""
 
+import gc
 import io
 import re
 import select
@@ -21,6 +22,7 @@ from bitlane.text.chat import TEMPLATE_KEY
 from bitlane.text.prompts import STDIN, read_text
 
 PATIENCE_SECONDS = 2  # for a pipe, before the user is told what the wait is for
+YOUNG_OBJECTS = 10_000  # between collections; at Python's few hundred, they take a quarter of the start
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 
@@ -56,6 +58,7 @@ def run(
     sampling, turn = replies.sampling(), replies.turn()
     prompt = _whole_prompt(prompt, file, interactive)
 
+    gc.set_threshold(YOUNG_OBJECTS)
     runner = options.open(context)
     raw = raw or (TEMPLATE_KEY not in runner.file.metadata and system is None)
     conversation = Conversation(Model(runner), system, sampling, None if raw else turn)
