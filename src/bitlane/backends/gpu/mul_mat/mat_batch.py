@@ -10,7 +10,7 @@ from bitlane.backends.gpu.mul_mat import int8, operands, sorting, tiles
 from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, unless
 from bitlane.backends.steps import Argument
-from bitlane.ops import MulMat, MulMatIndexed, Projection
+from bitlane.ops import MulMat, MulMatIndexed, Operand, Projection
 from bitlane.ops.family import Family
 from bitlane.quants import BlockFormat
 from bitlane.tensor import I32, U8, Tensor, ceil_div
@@ -43,6 +43,13 @@ class Block(NamedTuple):
         """Of a panel."""
         return self.row_warps * self.bands * tiles.TILE_ROWS
 
+    def turns(self, node: Projection) -> int:
+        """Of a panel."""
+        return ceil_div(tiles.steps_of(node.x.shape[-1]), self.step_warps)
+
+    def turns_of(self, weight: Operand, node: Projection) -> int:
+        return ceil_div(weight.shape[-2], self.rows) * self.turns(node)
+
     def shared_bytes(self, format: BlockFormat) -> int:
         stage = self.step_warps * self.tokens * int8.STEP_BYTES + self.rows
         places = self.depth * self.warps * self.bands * tiles.tile_bytes(format)
@@ -61,9 +68,7 @@ EXPERT_BLOCK, RESIDENT_EXPERT_BLOCKS = Block(8, 4, 4, 1, 1, 128), 4
 
 def _has_a_block_a_turn(node: Projection, size: int, device: Gpu) -> bool:
     """Small weights leave multiprocessors idle, and those may as well take some of the tokens."""
-    block = BLOCKS[size][0]
-    panels = sum(ceil_div(weight.shape[0], block.rows) for weight in node.weights)
-    turns = panels * ceil_div(tiles.steps_of(node.x.shape[-1]), block.step_warps)
+    turns = sum(BLOCKS[size][0].turns_of(weight, node) for weight in node.weights)
     return turns * sorting.most_batches(node, size) <= device.target.multiprocessors
 
 
@@ -102,12 +107,12 @@ def _deal(works: tuple[Work, ...], wave: int, multiple: int) -> tuple[int, list[
 
 def _shares(node: Projection, kinds: Sequence[Sequence[Product]], block: Block, device: Gpu) -> list[int]:
     """Blocks take whole panels, unless sharing them evenly pays for the launch that joins them."""
-    turns = ceil_div(tiles.steps_of(node.x.shape[-1]), block.step_warps)
+    turns = block.turns(node)
     if isinstance(node, MulMatIndexed):
         return [turns * ceil_div(LEAST_EXPERT_STEPS, turns)] * len(kinds)
     works = tuple(
         Work(
-            tuple(ceil_div(product.rows, block.rows) * turns for product in alike),
+            tuple(block.turns_of(product.weight, node) for product in alike),
             block.warps * block.bands * (tiles.tile_bytes(alike[0].format) + TILE_COST + TOKEN_COST * block.tokens),
             order * LATE_START_COST,
         )
@@ -145,7 +150,7 @@ def gate(node: Projection, device: Gpu) -> Refusal | None:
 
 def plan(node: Projection, device: Gpu) -> list[Launch]:
     block, pairs, steps = _block(node, device), operands.pairs_of(node), tiles.steps_of(node.x.shape[-1])
-    count, turns = sorting.most_batches(node, block.tokens), ceil_div(steps, block.step_warps)
+    count, turns = sorting.most_batches(node, block.tokens), block.turns(node)
     activation, routing = operands.activation(node), operands.routing(node)
     launches, slots = sorting.sort_pairs(node, block.tokens)
     x, measures = (Tensor.empty((count * block.tokens * steps, size), U8) for size in (int8.STEP_BYTES, 8))
@@ -155,7 +160,7 @@ def plan(node: Projection, device: Gpu) -> list[Launch]:
     kinds = operands.largest_first(node)
     shares = _shares(node, kinds, block, device)
     blocks = [
-        [ceil_div(ceil_div(product.rows, block.rows) * turns, share) for product in alike]
+        [ceil_div(block.turns_of(product.weight, node), share) for product in alike]
         for alike, share in zip(kinds, shares, strict=True)
     ]
     joins = any(share % turns for share in shares)
