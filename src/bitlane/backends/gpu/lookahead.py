@@ -3,30 +3,49 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from bitlane.backends.gpu.device import WARP, Launch
-from bitlane.backends.steps import Step
+from bitlane.backends.steps import Argument, Step
 from bitlane.ops import Operand
+from bitlane.tensor import Buffer, Tensor, ceil_div
 
 LINE_BYTES, MOST_BYTES = 128, 8_000_000
-NOTHING = None, 0, 0
+REACH = 2  # in launches. Further on, the next product has had the time to fetch for itself.
+NOTHING = None, (None, 1, 1), 1, 0, 0, 0
+ALONE = True, NOTHING
 
 
 @dataclass(frozen=True, kw_only=True)
 class Streaming(Launch):
-    """Its last argument is a Lookahead of kernels/gpu/mul_mat/stream.h."""
+    """Its last arguments say whether it guesses its experts, and are a Lookahead of kernels/gpu/mul_mat/stream.h."""
 
-    weight: Operand | None  # its first, if that is known before it starts
+    weight: Operand  # its first
+    matrix_bytes: int
+    ids: Tensor | None
 
 
 def with_lookahead(steps: Sequence[Step]) -> list[Step]:
-    return [*(_looking_at(following, step) for step, following in pairwise(steps)), *steps[-1:]]
+    streaming = {place: step for place, step in enumerate(steps) if isinstance(step, Streaming)}
+    chosen_at, linked = _first_uses(steps, {step.ids.buffer for step in streaming.values() if step.ids}), list(steps)
+    for place, step in streaming.items():
+        guesses = not step.ids or chosen_at[step.ids.buffer] != place - 1
+        following = next(filter(None, map(streaming.get, range(place + 1, place + 1 + REACH))), None)
+        # Its experts must be known before this launch starts. One that reads experts itself has no memory to spare.
+        if following and following.ids and (step.ids or chosen_at[following.ids.buffer] >= place - 1):
+            following = None
+        lookahead = _looking_at(following, step) if following else NOTHING
+        linked[place] = replace(step, arguments=(*step.arguments[: -len(ALONE)], guesses, lookahead))
+    return linked
 
 
-def _looking_at(following: Step, step: Step) -> Step:
-    if not (isinstance(step, Streaming) and isinstance(following, Streaming) and (wanted := following.weight)):
-        return step
-    lines = math.prod((*step.grid, *step.block)) // WARP * LINE_BYTES  # one for each warp
-    share, fetched = (size // lines * LINE_BYTES for size in (wanted.nbytes, min(wanted.nbytes, MOST_BYTES)))
-    return replace(step, arguments=(*step.arguments[:-1], (wanted, share, fetched)))
+def _first_uses(steps: Sequence[Step], buffers: set[Buffer]) -> dict[Buffer, int]:
+    backwards = reversed(list(enumerate(steps))) if buffers else ()
+    return {buffer: place for place, step in backwards for buffer in step.buffers() if buffer in buffers}
+
+
+def _looking_at(following: Streaming, step: Streaming) -> Argument:
+    weight, ids, matrix_bytes = following.weight, following.ids, following.matrix_bytes
+    chosen, experts = (ids.size, weight.shape[0]) if ids else (1, 1)
+    unit = ceil_div(math.prod((*step.grid, *step.block)) // WARP, chosen) * LINE_BYTES  # a line for each warp
+    share, fetched = (size // unit * LINE_BYTES for size in (matrix_bytes, min(matrix_bytes, MOST_BYTES // chosen)))
+    return weight, (ids, experts, 1), chosen, matrix_bytes, share, fetched

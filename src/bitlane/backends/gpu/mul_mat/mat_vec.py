@@ -13,7 +13,7 @@ from bitlane.backends.gpu.mul_mat import int8, operands, tiles
 from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, unless
 from bitlane.backends.steps import Argument
-from bitlane.ops import ConvUpdate, MulMat, MulMatIndexed, Projection
+from bitlane.ops import ConvUpdate, MulMat, MulMatIndexed, Operand, Projection
 from bitlane.ops.family import Family
 from bitlane.quants import BlockFormat
 from bitlane.tensor import U8, Tensor, ceil_div, round_up
@@ -179,6 +179,11 @@ def _riders(node: Projection, rider: Part | None, first_block: int) -> tuple[str
     return f"Riders<{cut}, {rider.ring[0]}>", operands.products(node, rider.alike, rider.blocks, first_block)
 
 
+def _streaming(step: Launch, node: Projection, weight: Operand) -> lookahead.Streaming:
+    ids, (_, matrix_bytes) = node.ids if isinstance(node, MulMatIndexed) else None, operands.strides_of(weight)
+    return lookahead.Streaming(**vars(step), weight=weight, matrix_bytes=matrix_bytes, ids=ids)
+
+
 def plan(node: Projection, device: Gpu, conv: ConvUpdate | None = None) -> list[Launch]:
     k, tokens, token_bytes = node.x.shape[-1], _batch(node, device), _token_bytes(node)
     activation, steps, launches, quantized = operands.activation(node), tiles.steps_of(k), [], None
@@ -199,11 +204,10 @@ def plan(node: Projection, device: Gpu, conv: ConvUpdate | None = None) -> list[
             WARPS * WARP,
             *(index > 0, shape, tiles.codebook(device, format), operands.routing(node)),
             *(operands.products(node, part.alike, part.blocks), riders, activation, quantized),
-            *(chain.argument, lookahead.NOTHING),
+            *(chain.argument, *lookahead.ALONE),
             shared=max(each.shared for each in aboard),
         )
-        known = part.alike[0].weight if isinstance(node, MulMat) else None
-        launches.append(lookahead.Streaming(**vars(step), weight=known) if tokens == 1 and index == 0 else step)
+        launches.append(_streaming(step, node, part.alike[0].weight) if tokens == 1 and index == 0 else step)
     return launches
 
 

@@ -74,9 +74,9 @@ struct MatVec {
     weights.start(known);
   }
 
-  // Starts again if the expert was guessed wrongly, and fills the late places of the ring.
-  BL_INLINE void settle_weights(int guess, int expert) {
-    if (expert != guess) wait_for_copies<0>(), sync_warp(), start_weights(expert);
+  // Starts again unless the expert was guessed, and fills the late places of the ring.
+  BL_INLINE void settle_weights(bool was_guessed, int expert) {
+    if (!was_guessed) wait_for_copies<0>(), sync_warp(), start_weights(expert);
     weights.top_up();
   }
 
@@ -129,15 +129,14 @@ struct MatVec {
     return token;
   }
 
-  BL_INLINE void multiply(float my_range, const Lookahead& next) {
+  BL_INLINE void multiply(float my_range, Lookahead::Run upcoming) {
     Sums<F, TOKENS> sums;
     const auto token_range = [&](int token) { return TOKENS == 1 ? my_range : token_ranges[token]; };
     const auto start = [&](int band) { sums.start(row_ranges[band * TILE_ROWS + sums.row], token_range); };
     const auto add = [&](const Strip<F>& strip, int step) {
       sums.add(strip, [&](int token) -> const TokenStep<>& { return steps_of(token)[step]; }, book);
     };
-    const int warp_of_grid = (blockIdx.y * gridDim.x + blockIdx.x) * WARPS + weights.warp;
-    if (TOKENS == 1 && weights.left <= Weights::DEPTH) next.fetch(warp_of_grid);
+    if (weights.left <= Weights::DEPTH) upcoming.fetch();  // or it would delay the warp's own tiles
     weights.run(sums.row, sums.part, start, add, [&](int band) {
       sums.flush([&](int token, int gain) {
         if (token < tokens) atomic_add(&totals[token * most_rows + band * TILE_ROWS + sums.row], gain);
@@ -163,30 +162,32 @@ struct MatVec {
   }
 
   template <class Conv>
-  BL_INLINE void run(bool follows, const u8* quantized, const Conv& conv, const Lookahead& next) {
+  BL_INLINE void run(bool follows, bool guesses, const u8* quantized, const Conv& conv, const Lookahead& next) {
     static_assert(TOKENS == 1 || is_same<Conv, NoConv>);
 
-    // While the previous kernel ends. The experts' ids are often older than it, so they are worth a guess.
+    // While the previous kernel ends. Experts' ids that are older than it are worth a guess.
     if (!follows && !products.constant) wait_for_previous_kernel();
     const int guess = routing.expert(blockIdx.y);
     if (!quantized) prefetch_x();
-    start_weights(guess);
+    if (guesses) start_weights(guess);
     if (!quantized) activation.prefetch_norm();
     book.share();
     clear_totals();
+    const u32 warp_of_grid = (blockIdx.y * gridDim.x + blockIdx.x) * WARPS + weights.warp;
+    const Lookahead::Run upcoming = TOKENS == 1 ? next.of_warp(warp_of_grid) : Lookahead::Run{};
     if (!follows) wait_for_previous_kernel();
     release_next_kernel();
 
     // Once x is there.
     const int expert = routing.expert(blockIdx.y);
     const float added = residual(my_first_row);
-    const auto settle = [&] { settle_weights(guess, expert); };
+    const auto settle = [&] { settle_weights(guesses && expert == guess, expert); };
     quantized ? copy_x(quantized, settle) : quantize_x(settle);
     Token token = share_ranges();
     if (!routing.knows(expert)) token.factor = not_a_number();
     const auto first_channel = channel(conv, my_first_row);
 
-    multiply(token.range, next);
+    multiply(token.range, upcoming);
     write(token, added, conv, first_channel);
   }
 };
@@ -220,15 +221,16 @@ template <class F, int CUT, class X, int TOKENS, int COPIES, int WARPS, int EARL
 __global__ void BL_REGISTERS(WARPS* WARP, registers_for<TOKENS, Sums<F, TOKENS>::PASSES, Riders>)
     mat_vec(int follows, const MatVecShape shape, const StoredCodebook* codebook, const Routing routing,
             const __grid_constant__ Products products, const __grid_constant__ Riders riders,
-            const Activation<AlignedRows<X> > activation, const u8* quantized, const Conv conv, const Lookahead next) {
+            const Activation<AlignedRows<X> > activation, const u8* quantized, const Conv conv, int guesses,
+            const Lookahead next) {
   if (follows) release_next_kernel();
   if constexpr (!is_same<Riders, NoRiders>) {
     if (blockIdx.x >= riders.products.first_blocks[0])
       return typename Riders::template Block<X, WARPS, AHEAD>{riders.products, activation, routing, shape, nullptr}.run(
-          follows, quantized, conv, next);
+          follows, guesses, quantized, conv, next);
   }
   using Block = MatVec<F, CUT, X, TOKENS, COPIES, WARPS, EARLY, LATE, AHEAD>;
-  Block{products, activation, routing, shape, codebook}.run(follows, quantized, conv, next);
+  Block{products, activation, routing, shape, codebook}.run(follows, guesses, quantized, conv, next);
   if (follows && blockIdx.x == 0) wait_for_previous_kernel();
 }
 

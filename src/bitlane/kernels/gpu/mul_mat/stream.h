@@ -11,13 +11,25 @@
 namespace bitlane {
 
 // Memory would idle from this launch's last tiles to the next one's first. So each warp fetches some of that one's
-// weights to L2, from the start of its share of them.
+// weights to L2, from the start of its share of them. The warps take the chosen experts in turn.
 struct Lookahead {
   const u8* weights;
-  i64 share, bytes;
+  Routing routing;
+  i64 chosen, expert_stride, share, bytes;
 
-  BL_INLINE void fetch(int warp) const {
-    if (lane_index() == 0 && bytes) prefetch_to_l2(weights + warp * share, bytes);
+  struct Run {
+    const u8* start;
+    int bytes;
+
+    BL_INLINE void fetch() const {
+      if (lane_index() == 0 && bytes) prefetch_to_l2(start, bytes);
+    }
+  };
+
+  BL_INLINE Run of_warp(u32 warp) const {
+    if (!routing.ids) return {weights + warp * share, int(bytes)};  // a launch that starts late has no time to divide
+    const int expert = routing.known_or_first(routing.expert(warp % u32(chosen)));
+    return {weights + expert * expert_stride + warp / u32(chosen) * share, int(bytes)};
   }
 };
 
