@@ -35,6 +35,10 @@ __global__ void __launch_bounds__(THREADS) add_low_rank(const __grid_constant__ 
   };
   if (has_column) load_run(0);
   const auto channel = conv.fetch(has_column ? update.out[0] + column : nullptr);
+  if (TOKENS == 1 && has_column) {  // the first use of an operand is slow, even if it lies in L2
+    prefetch_to_l2(update.base[0] + column), prefetch_to_l2(update.x[0] + update.rank - 1);
+    if (residual) prefetch_to_l2(residual[0] + column);
+  }
   wait_for_previous_kernel();
   if (!has_column) return;
 

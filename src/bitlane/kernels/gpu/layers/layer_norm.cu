@@ -6,6 +6,8 @@ namespace bitlane {
 __global__ void layer_norm(Rows<float> out, Rows<const float> x, const float* weight, const float* bias, int width,
                            float eps) {
   release_next_kernel();
+  for (int column = threadIdx.x; column < width && blockIdx.x == 0; column += blockDim.x)
+    prefetch_to_l2(weight + column), prefetch_to_l2(bias + column);
   wait_for_previous_kernel();
   const float* row = x[blockIdx.x];
   const auto mean_of = [&](auto term) {

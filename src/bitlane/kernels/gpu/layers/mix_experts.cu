@@ -17,11 +17,16 @@ __global__ void __launch_bounds__(MOST_THREADS, 1)
                 Rows<const float> shared_gate, Rows<const float> residual, ExpertTerms terms, int width) {
   release_next_kernel();
   const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR;
-  if (BIASES && gridDim.x == 1 && column < width) {  // the ids are most likely there, and a wrong guess does no harm
+  if (gridDim.x == 1 && column < width) {  // the first use of an operand is slow, even if it lies in L2
+    // The ids are most likely there, and a wrong guess does no harm.
+    const volatile i32* ids = terms.ids[0];
 #pragma unroll
-    for (int place = 0; place < USED; ++place)
-      prefetch_to_l2(
-          terms.biases[lesser<u32>(static_cast<const volatile i32*>(terms.ids[0])[place], terms.experts - 1)] + column);
+    for (int place = 0; place < BIASES * USED; ++place)
+      prefetch_to_l2(terms.biases[lesser<u32>(ids[place], terms.experts - 1)] + column);
+    prefetch_to_l2(routed[0][0] + column), prefetch_to_l2(shares[0]);
+    if (residual) prefetch_to_l2(residual[0] + column);
+    if (shared) prefetch_to_l2(shared[0] + column);
+    if (shared_gate) prefetch_to_l2(shared_gate[0]);
   }
   wait_for_previous_kernel();
   if (column >= width) return;

@@ -14,22 +14,21 @@ __global__ void route(Rows<int> ids, Rows<float> shares, Rows<const float> logit
   const int token = blockIdx.x, lane = lane_index();
   const auto own = [&](int i) { return lesser(i * WARP + lane, EXPERTS - 1); };
   release_next_kernel();
-  if (logit_bias) prefetch_to_l2(logit_bias + lesser(lane * WARP, EXPERTS - 1));
-  if (choice_bias) prefetch_to_l2(choice_bias + lesser(lane * WARP, EXPERTS - 1));
+  float scores[OWNED], choice_biases[OWNED];
+#pragma unroll
+  for (int i = 0; i < OWNED; ++i)
+    scores[i] = logit_bias ? logit_bias[own(i)] : 0, choice_biases[i] = choice_bias ? choice_bias[own(i)] : 0;
   wait_for_previous_kernel();
 
-  const auto score_of_expert = [&](int expert) {
-    const float logit = logits[token][expert] + (logit_bias ? logit_bias[expert] : 0);
-    return SIGMOIDS ? sigmoid(logit) : logit;
-  };
   u32 left[OWNED];
 #pragma unroll
+  for (int i = 0; i < OWNED; ++i) scores[i] += logits[token][own(i)];
+#pragma unroll
   for (int i = 0; i < OWNED; ++i) {
-    const float preference = score_of_expert(own(i)) + (choice_bias ? choice_bias[own(i)] : 0);
-    left[i] = i * WARP + lane < EXPERTS ? ordered(preference) : 0;
+    if (SIGMOIDS) scores[i] = sigmoid(scores[i]);
+    left[i] = i * WARP + lane < EXPERTS ? ordered(scores[i] + choice_biases[i]) : 0;
   }
 
-  float score = 0;
   int id = 0;
 #pragma unroll 1
   for (int round = 0; round < used; ++round) {
@@ -42,9 +41,12 @@ __global__ void route(Rows<int> ids, Rows<float> shares, Rows<const float> logit
     holder = ~warp_max_unsigned(~holder);  // the lowest
 #pragma unroll
     for (int i = 0; i < OWNED; ++i) left[i] = i * WARP + lane == holder ? 0 : left[i];
-    if (lane == round) score = score_of(best), id = holder;
+    if (lane == round) id = holder;
   }
-  if (choice_bias) score = score_of_expert(id);
+  float score = 0;
+#pragma unroll
+  for (int i = 0; i < OWNED; ++i)
+    if (const float held = shuffle(scores[i], id % WARP); i == id / WARP) score = held;
 
   const float first = shuffle(score, 0), weight = lane >= used ? 0 : SIGMOIDS ? score : fast_exp(score - first);
   const float share = weight * (!SIGMOIDS || normalized ? fast_reciprocal(warp_sum(weight) + LEAST_TOTAL) : 1);
