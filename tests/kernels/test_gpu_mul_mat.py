@@ -7,7 +7,7 @@ import pytest
 
 from bitlane import ops
 from bitlane.backends.gpu.device import SHARED_PER_BLOCK, Launch, named_target
-from bitlane.backends.gpu.mul_mat import blas, tiles
+from bitlane.backends.gpu.mul_mat import blas, mat_mat, tiles
 from bitlane.backends.gpu.sim import GpuSim
 from bitlane.graph import Placer, Plan
 from bitlane.harness.case import Case, Inputs, random_weights
@@ -180,11 +180,19 @@ def test_every_run_gives_the_same_bits(case, gpu):
 
 
 @pytest.mark.parametrize("k", [768, 9216, 24576])
-def test_ids_may_come_from_the_previous_kernel(gpu, k):
-    """mat_vec starts on the ids that it finds before that kernel is done."""
+@pytest.mark.parametrize("writes", [1, 2])
+def test_ids_may_come_from_the_previous_kernel(gpu, k, writes):
+    """If an earlier kernel wrote them too, mat_vec starts on those that it finds before the last is done."""
 
     def build(on):
-        ids = ops.copy(on.array(np.int32([[4, 9, 1, 9, 3, 9]]))[:, ::2], on.array(np.zeros((1, 3), np.int32)))
+        ids = on.array(np.zeros((1, 3), np.int32))
+        for first in range(writes):
+            ops.copy(on.array(np.int32([[4, 2, 1, 5, 3, 0]]))[:, first::2], ids)
         ops.mul_mat_indexed(on.weight("Q4_K", 6, 40, k), on.normal(1, 3, k), ids)
 
     passes(Case("mul_mat_indexed", "fresh ids", build, cases.BOUND), gpu)
+
+
+@pytest.mark.parametrize("k", [(most - 1) * tiles.TILE_WIDTH for most, _ in mat_mat.NARROW_SHARES])
+def test_each_way_to_narrow_a_long_x(gpu, k):
+    passes(cases.fused({"Q4_0": 20}, k, 3, norm=k, gate=True), gpu, ["mat_vec", "mat_batch"])

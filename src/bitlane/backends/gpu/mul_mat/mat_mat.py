@@ -14,11 +14,13 @@ from bitlane.tensor import F16, Tensor, ceil_div, round_up
 
 MOST_TOKENS = 256  # where speed alone decides, on a GPU whose BLAS is faster beyond
 MOST_K = 1 << 16  # what a block of narrow_rows holds
+# For rows of up to so many steps, those of a warp of narrow_rows. Two blocks of 16 warps fit together, and 6 spill.
+NARROW_SHARES = (32, 2), (64, 4), (80, 5), (128, 4), (256, 8)
 LEAST_CODEBOOK_ROOM, MOST_CODEBOOK_ROOM, SHARED_ALIGNMENT = 8 * KIB, 32 * KIB, KIB
 BARRIER_BYTES = 128
 # Cycles, fitted on an H100. For 32 columns of 64 rows: one for each token, those that decode them, and what is not
 # hidden behind other warps. Then for a block's start and end, and for each result that it writes.
-LEAST_TOKENS_PAID, DECODE_CYCLES, LOOKUP_CYCLES, GROUP_CYCLES = 32, 10, 50, 120
+LEAST_TOKENS_PAID, DECODE_CYCLES, LOOKUP_CYCLES, GROUP_CYCLES = 32, 10, 75, 120
 BLOCK_CYCLES, RESULT_CYCLES = 6000, 0.1
 
 
@@ -146,7 +148,7 @@ def _narrow(node: Projection, batches: Argument) -> Launch:
     """k alone decides the order of its sums."""
     k = node.x.shape[-1]
     steps = tiles.steps_of(k)
-    each = 2 if steps <= 32 else 4 if steps <= 128 else 8
+    each = next(each for most, each in NARROW_SHARES if steps <= most)
     kernel = instance("mul_mat/narrow.cu", "narrow_rows", node.x.dtype, each)
     arguments = batches, operands.activation(node), operands.routing(node)
     return launch(kernel, node.x.size // k, ceil_div(steps, each) * WARP, *arguments)

@@ -20,10 +20,17 @@ struct Slab {
 BL_INLINE u32 place_in_slab(u32 row, u32 piece) { return row * SLAB_PIECES + (piece ^ row % 8); }
 
 #ifdef BL_WARPGROUPS
+constexpr int widest_instruction(int rows) {
+  constexpr int WIDTHS[] = {256, 128, 96, 64, 32};
+  for (const int width : WIDTHS)
+    if (width <= rows) return width;
+  return 16;
+}
+
 // The widest instructions that cover COUNT rows of a slab.
 template <int COUNT>
 BL_INLINE void warpgroup_mmas(float* sums, const u32 (&left)[4], const void* slab, int byte_offset) {
-  constexpr int FIRST = COUNT >= 128 ? 128 : COUNT >= 64 ? 64 : COUNT >= 32 ? 32 : 16;
+  constexpr int FIRST = widest_instruction(COUNT);
   warpgroup_mma<true, FIRST>(sums, left, slab, byte_offset);
   if constexpr (COUNT > FIRST)
     warpgroup_mmas<COUNT - FIRST>(sums + FIRST / 2, left, slab, byte_offset + FIRST * SLAB_WIDTH * sizeof(f16));

@@ -32,8 +32,15 @@ BL_INLINE void warpgroup_mma(float* sums, const u32 (&a)[4], const void* matrix,
   BL_WGMMA(32, ", %8, %9, %10, %11, %12, %13, %14, %15", "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", BL_SUMS_16(0));
   BL_WGMMA(64, ", %8, %9" BL_TEN(1) BL_TEN(2) ", %30, %31", "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", BL_SUMS_16(0),
            BL_SUMS_16(16));
+  BL_WGMMA(96, ", %8, %9" BL_TEN(1) BL_TEN(2) BL_TEN(3) ", %40, %41, %42, %43, %44, %45, %46, %47",
+           "{%48, %49, %50, %51}, %52, 1, 1, 1, %53", BL_SUMS_16(0), BL_SUMS_16(16), BL_SUMS_16(32));
   BL_WGMMA(128, ", %8, %9" BL_TEN(1) BL_TEN(2) BL_TEN(3) BL_TEN(4) BL_TEN(5) ", %60, %61, %62, %63",
            "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", BL_SUMS_16(0), BL_SUMS_16(16), BL_SUMS_16(32), BL_SUMS_16(48));
+  BL_WGMMA(256,
+           ", %8, %9" BL_TEN(1) BL_TEN(2) BL_TEN(3) BL_TEN(4) BL_TEN(5) BL_TEN(6) BL_TEN(7) BL_TEN(8) BL_TEN(9)
+               BL_TEN(10) BL_TEN(11) ", %120, %121, %122, %123, %124, %125, %126, %127",
+           "{%128, %129, %130, %131}, %132, 1, 1, 1, %133", BL_SUMS_16(0), BL_SUMS_16(16), BL_SUMS_16(32),
+           BL_SUMS_16(48), BL_SUMS_16(64), BL_SUMS_16(80), BL_SUMS_16(96), BL_SUMS_16(112));
 #undef BL_WGMMA
 #undef BL_TEN
 #undef BL_SUMS_16

@@ -9,6 +9,33 @@
 
 namespace bitlane {
 
+// A lane's columns of out or of the residual. In WHOLE rows both exist, and are aligned. Negative rows are skipped.
+template <class T, bool WHOLE>
+struct TwoColumns {
+  u8* const bytes;
+  const i64 stride;
+  const bool has_second;
+
+  BL_INLINE TwoColumns(const Rows& matrix, int first, int left)
+      : bytes(matrix.bytes + first * sizeof(T)), stride(matrix.stride), has_second(left > 1) {}
+
+  BL_INLINE T* at(u32 row) const { return reinterpret_cast<T*>(bytes + row * stride); }
+
+  BL_INLINE Pack<float, 2> get(int row) const {
+    Pack<T, 2> two = {};
+    if (WHOLE && row >= 0) two = *reinterpret_cast<const Pack<T, 2>*>(at(row));
+    if (!WHOLE && row >= 0) two = {at(row)[0], at(row)[has_second]};
+    return {to_float(two[0]), to_float(two[1])};
+  }
+
+  BL_INLINE void set(int row, float first, float second) const {
+    T* const to = at(row);
+    if (WHOLE && row >= 0) *reinterpret_cast<Pack<T, 2>*>(to) = {from_float<T>(first), from_float<T>(second)};
+    if (!WHOLE && row >= 0) to[0] = from_float<T>(first);
+    if (!WHOLE && row >= 0 && has_second) to[1] = from_float<T>(second);
+  }
+};
+
 // k is cut into stages of WIDTH, and copies run AHEAD stages ahead. GROUPS of 32 columns at a time are multiplied in
 // the background, while the next are decoded; with none, the warps multiply by themselves.
 template <class W, int COPIES, int TOKENS, int WARPS, int SLICES, int WIDTH, int AHEAD, int GROUPS>
@@ -75,33 +102,35 @@ struct MatMat {
     }
   }
 
-  // Calls visit(a token's pair, its scale, the first of the lane's two rows, and their sums).
+  // Calls visit(a token's pair, its scale, and the sums of the lane's two rows).
   template <class Visit>
-  BL_INLINE void each_token(Visit visit) {
+  BL_INLINE void each_token(int slice, Visit visit) {
 #pragma unroll
     for (int i = 0; i < TOKENS / 4; ++i) {
       const int two = i / 2 * PARTS + lane_index() % PARTS, sum = i / 2 * 4 + i % 2;
       const auto pairs = shared.pairs[two];
       const auto scales = shared.scales[two];
-#pragma unroll
-      for (int slice = 0; slice < SLICES; ++slice)
-        visit(pairs[i % 2], scales[i % 2], first_row + row_of_side(2 * slice), products.sums[slice][sum],
-              products.sums[slice][sum + 2]);
+      visit(pairs[i % 2], scales[i % 2], products.sums[slice][sum], products.sums[slice][sum + 2]);
     }
   }
 
   // The residual comes first, so that its loads need not wait for stores.
   template <class Out, bool WHOLE>
   BL_INLINE void write(const Rows& residual) {
-    const int rows = product.rows;
-    each_token([&](int pair, float scale, int row, float& first, float& second) {
-      const auto added = residual.get_two<Out, WHOLE>(pair, row, residual && pair >= 0 ? rows : 0);
-      first = fmaf(first, scale, added[0]), second = fmaf(second, scale, added[1]);
-    });
-    const Rows out = product.out;
-    each_token([&](int pair, float, int row, float& first, float& second) {
-      out.set_two<Out, WHOLE>(pair, row, pair >= 0 ? rows : 0, first, second);
-    });
+#pragma unroll
+    for (int slice = 0; slice < SLICES; ++slice) {
+      const int row = first_row + row_of_side(2 * slice), left = product.rows - row;
+      if (left <= 0) return;
+      const TwoColumns<Out, WHOLE> out(product.out, row, left), added(residual, row, left);
+      const auto finish = [&](auto added_to) {
+        each_token(slice, [&](int pair, float scale, float& first, float& second) {
+          const Pack<float, 2> two = added_to(pair);
+          first = fmaf(first, scale, two[0]), second = fmaf(second, scale, two[1]);
+        });
+      };
+      residual ? finish([&](int pair) { return added.get(pair); }) : finish([](int) { return Pack<float, 2>{}; });
+      each_token(slice, [&](int pair, float, float first, float second) { out.set(pair, first, second); });
+    }
   }
 };
 

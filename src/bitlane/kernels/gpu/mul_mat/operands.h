@@ -83,25 +83,6 @@ struct Rows {
   BL_INLINE void set_eight(int row, int column, int width, const Floats& values) const {
     at(row, column, [&](auto* to) { store_eight(to, values, width - column); });
   }
-
-  // Two neighbours of a known type. In WHOLE rows they are aligned, and both or neither are within `width`.
-  template <class T, bool WHOLE>
-  BL_INLINE Pack<float, 2> get_two(int row, int column, int width) const {
-    const T* from = reinterpret_cast<const T*>(bytes + row * stride) + column;
-    Pack<T, 2> two = {};
-    if (WHOLE && column < width) two = *reinterpret_cast<const Pack<T, 2>*>(from);
-    if (!WHOLE && column < width) two[0] = from[0];
-    if (!WHOLE && column + 1 < width) two[1] = from[1];
-    return {to_float(two[0]), to_float(two[1])};
-  }
-
-  template <class T, bool WHOLE>
-  BL_INLINE void set_two(int row, int column, int width, float first, float second) const {
-    T* to = reinterpret_cast<T*>(bytes + row * stride) + column;
-    if (WHOLE && column < width) *reinterpret_cast<Pack<T, 2>*>(to) = {from_float<T>(first), from_float<T>(second)};
-    if (!WHOLE && column < width) to[0] = from_float<T>(first);
-    if (!WHOLE && column + 1 < width) to[1] = from_float<T>(second);
-  }
 };
 
 // The same with a known type, and rows that are 16-byte aligned and whole runs of eight. Past the end, the last run
