@@ -69,7 +69,8 @@ class Programs:
         self.table_size = (ceil_div(budget.context, PAGE) + budget.drafts) * budget.has_cache
         bodies = [self.largest(family) for family in Family]
         rows, logit_rows = max(body.rows for body in bodies), budget.logit_rows
-        self.batch_port = self.first.zeros((max(logit_rows, *map(self._batch_size, bodies)),), I32, Role.PORT)
+        words = max(self._batch_size(body.rows, self._spans(body)) for body in bodies)
+        self.batch_port = self.first.zeros((max(logit_rows, words),), I32, Role.PORT)
         self.stream = self.last.zeros((max(rows, logit_rows), decoder.settings.width), F32, Role.PORT)
         self.taps: dict[int, Tensor] = {}  # where the stream is kept as it enters these layers
         # The rows to pick, and then their draws.
@@ -165,7 +166,7 @@ class Programs:
         x.buffer.back_with(start_of(self.stream, x.shape).buffer)
 
     def _tail_size(self, rows: int) -> int:
-        return 2 * rows + self._batch_size(Kind(Family.DECODE, rows))
+        return 2 * rows + self._batch_size(rows, rows)
 
     def _tail_inputs(self, rows: int) -> tuple[Tensor, Batch]:
         port = start_of(self._tail_port, (self._tail_size(rows),))
@@ -193,15 +194,14 @@ class Programs:
         ops.sample(logits, port[rows:], start_of(self.chosen, (rows,)))
 
     def _spans(self, kind: Kind) -> int:
-        return kind.rows if kind.family is Family.DECODE else min(self._budget.parallel, sizes.prompts_in(kind.rows))
+        return min(self._budget.parallel, kind.rows if kind.family is Family.DECODE else sizes.prompts_in(kind.rows))
 
-    def _batch_size(self, kind: Kind) -> int:
-        parts = 1 + self._budget.has(Use.WINDOW)
-        return parts * Batch.size(kind.rows, self._spans(kind), self._spans(kind) * self.table_size)
+    def _batch_size(self, rows: int, spans: int) -> int:
+        return (1 + self._budget.has(Use.WINDOW)) * Batch.size(rows, spans, spans * self.table_size)
 
     def _batch(self, kind: Kind) -> Batch:
         assert kind.family
-        words = start_of(self.batch_port, (self._batch_size(kind),))
+        words = start_of(self.batch_port, (self._batch_size(kind.rows, self._spans(kind)),))
         return Batch(words, kind.rows, self._spans(kind), kind.family, self._budget.has(Use.WINDOW))
 
     def _link(self, kind: Kind, plan: Plan) -> None:
