@@ -29,9 +29,14 @@ NAME = "bitlane"
 GPU_THREADS = 2  # one for the engine, and one for HTTP
 REQUESTS_A_GATEWAY = 128  # past which there are more gateways
 HEALTH_SECONDS = 2
-# By gRPC an event costs half the CPU time that it does through Ray's object store. A body or an answer may be large.
 RUNTIME = {
-    "env_vars": {"RAY_SERVE_USE_GRPC_BY_DEFAULT": "1", "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1)}
+    "env_vars": {
+        # By gRPC an event costs half the CPU time that it does through Ray's object store. A body may be large.
+        "RAY_SERVE_USE_GRPC_BY_DEFAULT": "1",
+        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(2**31 - 1),
+        # Ray kills a proxy that is not up after three of these, and on a busy node its own 5 are too few.
+        "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "20",
+    }
 }
 
 
@@ -149,7 +154,7 @@ def serve_on(
         threading.Event().wait()
     except KeyboardInterrupt:
         pass
-    except RuntimeError as error:
+    except (RuntimeError, TimeoutError, ray.exceptions.RayError) as error:
         raise BitlaneError(f"Ray could not start the replicas: {str(error).strip().splitlines()[-1]}") from error
     finally:
         serve.delete(NAME)
