@@ -9,7 +9,7 @@ from bitlane import ops
 from bitlane.backends.gpu.device import SHARED_PER_BLOCK, Launch, named_target
 from bitlane.backends.gpu.mul_mat import blas, mat_mat, tiles
 from bitlane.backends.gpu.sim import GpuSim
-from bitlane.graph import Placer, Plan
+from bitlane.graph import Placer, Plan, fuse
 from bitlane.harness.case import Case, Inputs, random_weights
 from bitlane.harness.cases import weights as cases
 from bitlane.harness.check import check, link
@@ -191,6 +191,35 @@ def test_ids_may_come_from_the_previous_kernel(gpu, k, writes):
         ops.mul_mat_indexed(on.weight("Q4_K", 6, 40, k), on.normal(1, 3, k), ids)
 
     passes(Case("mul_mat_indexed", "fresh ids", build, cases.BOUND), gpu)
+
+
+@pytest.mark.parametrize(
+    ("routed", "shared", "hidden", "shared_hidden"),
+    [("Q4_K", "Q4_K", 256, 256), ("IQ3_S", "Q8_0", 256, 32), ("Q4_0", "IQ2_XS", 96, 5376)],
+)
+def test_a_shared_expert_rides_with_the_chosen_ones(gpu, routed, shared, hidden, shared_hidden):
+    device = GpuSim("gpu-sim", named_target("sm_90", 27)) if isinstance(gpu, GpuSim) else gpu
+    on = Inputs(device, [])
+    x, ids, out = on.normal(1, 256), on.array(np.int32([[4, 0, 2]])), on.normal(1, 44)
+
+    def feed_forward(product, kind, rows, *experts):
+        gate, up = (product(on.weight(kind, *experts, rows, 256), x) for _ in range(2))
+        return product(on.weight(kind, *experts, 44, rows), ops.silu_mul(gate, up))
+
+    def result(nodes):
+        link(nodes, device).run()
+        return device.download(out)
+
+    with ops.trace() as nodes:
+        common = feed_forward(ops.mul_mat, shared, shared_hidden)
+        chosen = feed_forward(lambda weight, x: ops.mul_mat_indexed(weight, x, ids), routed, hidden, 5)
+        ops.copy(ops.mix_experts(chosen, on.uniform(0, 1, 1, 3), common), out)
+    together = fuse(nodes, Placer([device]))
+    apart = [part for node in together for part in getattr(node, "parts", [node])]
+    assert [node.NAME for node in together] == ["routed_and_shared", "routed_and_shared", "mix_experts", "copy"]
+    first = result(together)
+    assert np.isfinite(first).all() and first.any()
+    np.testing.assert_array_equal(first, result(apart))
 
 
 @pytest.mark.parametrize("k", [(most - 1) * tiles.TILE_WIDTH for most, _ in mat_mat.NARROW_SHARES])

@@ -104,7 +104,7 @@ def test_kernels_compile_for_nvidia(target, units):
 
 def test_mat_vec_has_code_for_each_place_of_its_ring():
     """NVRTC drops that loop's pragma after small changes around it, which costs up to a tenth of the speed."""
-    rings = (("IQ2_XS", 0, "f32", 4, 32, 16, 2, late, 1, "NoConv", "NoRiders") for late in (0, 2))
+    rings = ((f"MatVec<IQ2_XS, 0, f32, 4, 32, 16, 2, {late}, 1, 0>", "NoRider", "NoConv") for late in (0, 2))
     short, deep = (len(Nvrtc(90, 90).binary(instance("mul_mat/mat_vec.cu", "mat_vec", *ring))) for ring in rings)
     assert deep - short > 2 * 250 * 16  # two more places, each of over 250 instructions
 

@@ -38,8 +38,8 @@ def mixture(*, shared, used=8, hidden=768):
 
 
 def test_experts_are_not_guessed_while_they_are_being_chosen():
-    assert [step.arguments[-2] for step in mixture(shared=False)] == [False, True]
-    assert all(step.arguments[-2] for step in mixture(shared=True))
+    assert [step.arguments[1] for step in mixture(shared=False)] == [False, True]
+    assert all(step.arguments[1] for step in mixture(shared=True))
 
 
 def test_a_shared_expert_fetches_for_the_chosen_ones():

@@ -33,6 +33,7 @@ class _ByExpert(NamedTuple):
 
 class _Uses:
     def __init__(self, nodes: Sequence[Node]) -> None:
+        self.place = {node: place for place, node in enumerate(nodes)}
         self.writer: dict[Buffer, Node] = {}
         self.readers: dict[Buffer, list[Node]] = defaultdict(list)
         for node in nodes:
@@ -50,6 +51,14 @@ class _Uses:
 
     def private_producer(self, tensor: Tensor, op: type[NodeT]) -> NodeT | None:
         return self.producer(tensor, op) if len(self.readers[tensor.buffer]) == 1 else None
+
+    def is_wanted(self, node: Node) -> bool:
+        return any(self.readers[out.buffer] or out.buffer.role is not Role.TRANSIENT for out in node.writes())
+
+    def only_reader(self, node: Node) -> Node | None:
+        """Apart from those that were fused away."""
+        readers = {reader for out in node.writes() for reader in self.readers[out.buffer] if self.is_wanted(reader)}
+        return readers.pop() if len(readers) == 1 else None
 
     def without_bias(self, tensor: Tensor) -> tuple[Tensor, Tensor | None]:
         """What it was before one vector was added to every row, and that vector; or else itself."""
@@ -213,6 +222,20 @@ def _conv_chain(source: ops.MulMat | ops.AddLowRank, uses: _Uses) -> Rewrite | N
     return None
 
 
+def _shared_expert(routed: ops.MulMatIndexed, uses: _Uses) -> Rewrite | None:
+    """For one token, an earlier product can wait for this one if their results meet in the same node."""
+    reader = uses.only_reader(routed) if routed.ids.shape[0] == 1 else None
+    for shared in (uses.writer.get(operand.buffer) for operand in (reader.reads() if reader else ())):
+        if (
+            isinstance(shared, ops.MulMat)
+            and uses.only_reader(shared) is reader
+            and uses.place[shared] < uses.place[routed]
+            and len({weight.buffer.device for weight in (*routed.weights, *shared.weights)}) == 1
+        ):
+            return Rewrite(ops.RoutedAndShared(routed, shared), [shared])
+    return None
+
+
 # One pass each, in this order.
 RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.CausalConv, _conv_update),
@@ -229,6 +252,8 @@ RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
     (ops.Projection, _norm),
     (ops.AddLowRank, _sibling_updates),
     (ops.MulMat | ops.AddLowRank, _conv_chain),
+    (ops.MulMatIndexed, _shared_expert),  # the down projections
+    (ops.MulMatIndexed, _shared_expert),  # and then those that feed them
 ]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from bitlane.backends import Device, Kernel
 from bitlane.errors import BitlaneError
 from bitlane.graph.select import DENSIFY, Selection, select
-from bitlane.ops import Copy, Family, GetRows, MulMatIndexed, Node, Operand, Projection
+from bitlane.ops import Compound, Copy, Family, GetRows, MulMatIndexed, Node, Operand, Projection
 from bitlane.quants import Packed
 from bitlane.tensor import U8, Buffer, DType, Role, Tensor
 
@@ -162,7 +162,8 @@ def _with_few_crossings(nodes: Sequence[Node], homes: Sequence[Device | None], f
     """
 
     def is_heavy(node: Node) -> bool:
-        return isinstance(node, Projection | GetRows) or any(o.buffer.role is Role.STATE for _, o in node.operands())
+        has_state = any(operand.buffer.role is Role.STATE for _, operand in node.operands())
+        return has_state or isinstance(node, Projection | GetRows | Compound)
 
     settled, light, previous = list(homes), list[int](), first
     last_gpu = next(home for home in reversed(homes) if home and home.is_gpu)

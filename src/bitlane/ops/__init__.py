@@ -5,8 +5,8 @@ from bitlane.ops.attention import Attention, attention
 from bitlane.ops.batch import Batch
 from bitlane.ops.causal_conv import CausalConv, causal_conv
 from bitlane.ops.clamped_swiglu import ClampedSwiglu, clamped_swiglu
+from bitlane.ops.compound import Compound, ConvChain, RoutedAndShared
 from bitlane.ops.concat import Concat, concat
-from bitlane.ops.conv_chain import ConvChain
 from bitlane.ops.conv_update import ConvUpdate
 from bitlane.ops.copy import Copy, copy, reshape
 from bitlane.ops.delta_rule import DeltaRule, delta_rule
@@ -47,6 +47,7 @@ __all__ = [
     "Batch",
     "CausalConv",
     "ClampedSwiglu",
+    "Compound",
     "Concat",
     "ConvChain",
     "ConvUpdate",
@@ -69,6 +70,7 @@ __all__ = [
     "RmsNorm",
     "Rope",
     "Route",
+    "RoutedAndShared",
     "Sample",
     "SelectiveScan",
     "SiluMul",

@@ -66,15 +66,19 @@ class Instance(NamedTuple):
     expression: str  # in namespace bitlane, such as "rms_norm<256, f32>"
 
 
-def instance(source: str, function: str, *constants: object) -> Instance:
+def spelled(template: str, *constants: object) -> str:
     """Constants are template arguments: numbers, bools, dtypes, block formats, or C++ as text."""
 
-    def spelled(constant: object) -> str:
+    def text(constant: object) -> str:
         if isinstance(constant, bool):
             return str(constant).lower()
         return NATIVE_NAMES[constant] if isinstance(constant, np.dtype) else str(constant)
 
-    return Instance(source, f"{function}<{', '.join(map(spelled, constants))}>" if constants else function)
+    return f"{template}<{', '.join(map(text, constants))}>" if constants else template
+
+
+def instance(source: str, function: str, *constants: object) -> Instance:
+    return Instance(source, spelled(function, *constants))
 
 
 @dataclass(frozen=True, kw_only=True)

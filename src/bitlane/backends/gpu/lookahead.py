@@ -12,16 +12,17 @@ from bitlane.tensor import Buffer, Tensor, ceil_div
 LINE_BYTES, MOST_BYTES = 128, 8_000_000
 REACH = 2  # in launches. Further on, the next product has had the time to fetch for itself.
 NOTHING = None, (None, 1, 1), 1, 0, 0, 0
-ALONE = True, NOTHING
 
 
 @dataclass(frozen=True, kw_only=True)
 class Streaming(Launch):
-    """Its last arguments say whether it guesses its experts, and are a Lookahead of kernels/gpu/mul_mat/stream.h."""
+    """Its second argument says whether it guesses its experts. Its last is a Lookahead of gpu/mul_mat/stream.h."""
 
     weight: Operand  # its first
     matrix_bytes: int
     ids: Tensor | None
+    routing: Argument
+    may_look_ahead: bool
 
 
 def with_lookahead(steps: Sequence[Step]) -> list[Step]:
@@ -33,8 +34,9 @@ def with_lookahead(steps: Sequence[Step]) -> list[Step]:
         # Its experts must be known before this launch starts. One that reads experts itself has no memory to spare.
         if following and following.ids and (step.ids or chosen_at[following.ids.buffer] >= place - 1):
             following = None
-        lookahead = _looking_at(following, step) if following else NOTHING
-        linked[place] = replace(step, arguments=(*step.arguments[: -len(ALONE)], guesses, lookahead))
+        lookahead = _looking_at(following, step) if following and step.may_look_ahead else NOTHING
+        follows, _, *operands, _ = step.arguments
+        linked[place] = replace(step, arguments=(follows, guesses, *operands, lookahead))
     return linked
 
 
@@ -44,8 +46,7 @@ def _first_uses(steps: Sequence[Step], buffers: set[Buffer]) -> dict[Buffer, int
 
 
 def _looking_at(following: Streaming, step: Streaming) -> Argument:
-    weight, ids, matrix_bytes = following.weight, following.ids, following.matrix_bytes
-    chosen, experts = (ids.size, weight.shape[0]) if ids else (1, 1)
+    matrix_bytes, chosen = following.matrix_bytes, following.ids.size if following.ids else 1
     unit = ceil_div(math.prod((*step.grid, *step.block)) // WARP, chosen) * LINE_BYTES  # a line for each warp
     share, fetched = (size // unit * LINE_BYTES for size in (matrix_bytes, min(matrix_bytes, MOST_BYTES // chosen)))
-    return weight, (ids, experts, 1), chosen, matrix_bytes, share, fetched
+    return following.weight, following.routing, chosen, matrix_bytes, share, fetched

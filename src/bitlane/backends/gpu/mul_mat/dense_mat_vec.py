@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
-from bitlane.backends.gpu.mul_mat import operands
+from bitlane.backends.gpu.mul_mat import known, operands
 from bitlane.backends.gpu.mul_mat.operands import Product
 from bitlane.backends.kernel import Kernel, Refusal, need_rows, unless
 from bitlane.ops import MulMat, MulMatIndexed
@@ -51,11 +51,11 @@ def plan(node: Projection, device: Gpu) -> list[Launch]:
     for alike in operands.by_kind(node):
         kind, rows = operands.kind_of(alike[0].weight), FLOAT8_ROWS if isinstance(alike[0].weight, Packed) else ROWS
         blocks = [ceil_div(product.rows, rows) for product in alike]
+        has = known.has(**known.of_activation(node), **known.of_results(node, alike))
+        constants = kind, _matrix(node, alike), rows, tokens, MOST_WARPS, has
         launches.append(
             launch(
-                instance(
-                    "mul_mat/dense_mat_vec.cu", "dense_mat_vec", kind, _matrix(node, alike), rows, tokens, MOST_WARPS
-                ),
+                instance("mul_mat/dense_mat_vec.cu", "dense_mat_vec", *constants),
                 (sum(blocks), ceil_div(batches, layers), layers),
                 warps * WARP,
                 *(operands.products(node, alike, blocks), operands.activation(node), operands.routing(node), pairs),

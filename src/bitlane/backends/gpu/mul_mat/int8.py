@@ -1,7 +1,7 @@
 """What the products with int8 activations share."""
 
 from bitlane.backends.gpu.device import WARP, Launch, instance, launch
-from bitlane.backends.gpu.mul_mat import operands, tiles
+from bitlane.backends.gpu.mul_mat import known, operands, tiles
 from bitlane.backends.kernel import Refusal, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops import Family, Projection
@@ -22,4 +22,5 @@ def need_tiles(node: Projection) -> Refusal | None:
 
 def quantize(function: str, node: Projection, rows: int, *arguments: Argument) -> Launch:
     grid = ceil_div(tiles.steps_of(node.x.shape[-1]), QUANTIZE_WARPS), rows
-    return launch(instance("mul_mat/quantize.cu", function, node.x.dtype), grid, QUANTIZE_WARPS * WARP, *arguments)
+    kernel = instance("mul_mat/quantize.cu", function, node.x.dtype, known.has(**known.of_activation(node)))
+    return launch(kernel, grid, QUANTIZE_WARPS * WARP, *arguments)

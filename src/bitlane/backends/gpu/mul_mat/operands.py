@@ -76,10 +76,13 @@ def rows(matrix: Tensor | None) -> tuple[Argument, ...]:
     return matrix, matrix.reshape(-1, matrix.shape[-1]).strides[0], FLOATS.index(matrix.dtype)
 
 
+def head_of(node: Projection) -> int:
+    """The run of values that is normalized by itself, unless that is the whole row."""
+    return node.norm.size if node.norm and node.norm.size != node.x.shape[-1] else 0
+
+
 def norm(node: Projection) -> tuple[Argument, ...]:
-    k = node.x.shape[-1]
-    head = node.norm.size if node.norm and node.norm.size != k else 0
-    return node.norm, k, head, float(node.eps)
+    return node.norm, node.x.shape[-1], head_of(node), float(node.eps)
 
 
 def activation(node: Projection) -> tuple[Argument, ...]:
@@ -121,10 +124,10 @@ def largest_first(node: Projection) -> list[list[Product]]:
     return sorted(by_kind(node), key=lambda alike: -sum(product.weight.nbytes for product in alike))
 
 
-def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int], first: int = 0) -> tuple[Argument, ...]:
-    """`blocks` says how many each product gets, from block `first` on."""
+def products(node: Projection, alike: Sequence[Product], blocks: Sequence[int]) -> tuple[Argument, ...]:
+    """`blocks` says how many each product gets."""
     present = [(product.weight, product.rows, *strides_of(product.weight), rows(product.out)) for product in alike]
     absent = MOST_PRODUCTS - len(alike)
     constant = all(product.weight.buffer.role is Role.WEIGHT for product in alike)
-    first_blocks = accumulate([*blocks, *[0] * absent], initial=first)
+    first_blocks = accumulate([*blocks, *[0] * absent], initial=0)
     return constant, *first_blocks, *present, *[(None, 0, 0, 0, rows(None))] * absent, rows(residual_of(node))

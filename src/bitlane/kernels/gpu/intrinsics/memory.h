@@ -35,6 +35,18 @@ BL_INLINE const T* element(const T* items, u32 index) {
 #endif
 }
 
+// The same value, worked out here and once. The compiler would put the arithmetic off, or repeat it for each use.
+template <class T>
+BL_INLINE T pinned(T value) {
+#if BL_PTX
+  if constexpr (sizeof(T) == 8)
+    asm volatile("" : "+l"(value));
+  else
+    asm volatile("" : "+r"(value));
+#endif
+  return value;
+}
+
 // For data that no running kernel writes, and that is read once: it takes no room in L1.
 template <class T>
 BL_INLINE T load_streaming(const T* from) {

@@ -40,7 +40,7 @@ struct Codebook {
       const Pack<u32, 4> copies = {mine[round], mine[round], mine[round], mine[round]};
 #pragma unroll
       for (u32 i = 0; i < PACKS; ++i)  // neighbours start at different banks
-        dynamic_shared<Pack<u32, 4> >()[code * PACKS + (i + code * PACKS / 8) % PACKS] = copies;
+        dynamic_shared<Pack<u32, 4> >()[(code * PACKS + code * PACKS / 8 % PACKS) ^ i] = copies;
     }
   }
 

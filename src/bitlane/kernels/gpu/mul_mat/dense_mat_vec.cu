@@ -2,7 +2,7 @@
 //
 // A block owns ROWS rows for TOKENS pairs; with routing, for one. A thread owns runs of eight columns, and works out
 // their activation itself. The order of a token's sums depends on k alone.
-#include "gpu/mul_mat/operands.h"
+#include "gpu/mul_mat/known.h"
 
 namespace bitlane {
 
@@ -25,16 +25,18 @@ BL_INLINE float warp_sums(const Pack<float, COUNT>& values) {
 }
 
 // With AlignedRows, the weights are aligned too.
-template <class W, class Matrix, int ROWS, int TOKENS, int MOST_WARPS>
+template <class W, class Matrix, int ROWS, int TOKENS, int MOST_WARPS, u32 HAS>
 __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
                                                     : TOKENS > 1          ? 2
                                                     : sizeof(W) == 2      ? 4
                                                                           : 3)
-    dense_mat_vec(const __grid_constant__ Products products, const Activation<Matrix> activation, const Routing routing,
-                  int pairs) {
+    dense_mat_vec(const __grid_constant__ Products products, const Activation<Matrix> given_activation,
+                  const Routing given_routing, int pairs) {
+  const auto activation = Known<HAS>::activation(given_activation);
+  const Routing routing = Known<HAS>::routing(given_routing);
   using Piece = Pack<u32, lesser<int>(2 * sizeof(W), 4)>;  // of a run, for one load
   constexpr int PIECES = 8 * sizeof(W) / sizeof(Piece);
-  const Products::Place place = products.of_this_block();
+  const Products::Place place = Known<HAS>::place(products, blockIdx.x);
   const Product& product = place.product;
   const int first_row = place.block * ROWS, k = activation.k;
   const int first_pair = (blockIdx.z * gridDim.y + blockIdx.y) * TOKENS;
@@ -99,10 +101,12 @@ __global__ void __launch_bounds__(MOST_WARPS* WARP, is_same<Matrix, Rows> ? 1
   const int token = threadIdx.x / ROWS, pair = first_pair + token, row = first_row + threadIdx.x % ROWS;
   if (token >= TOKENS || pair >= pairs || row >= product.rows) return;
   float sum = 0, all_squares = 0;
-  for (int warp = 0; warp < blockDim.x / WARP; ++warp)
-    sum += sums_of[warp][threadIdx.x], all_squares += squares_of[warp][token];
+#pragma unroll
+  for (int warp = 0; warp < MOST_WARPS; ++warp)
+    if (warp < blockDim.x / WARP) sum += sums_of[warp][threadIdx.x], all_squares += squares_of[warp][token];
   const float factor = routing.knows(expert) ? activation.row_factor(all_squares) : not_a_number();
-  product.out.set(pair, row, fmaf(sum, factor, products.residual ? products.residual.get(pair, row) : 0));
+  const Rows residual = Known<HAS>::residual(products);
+  Known<HAS>::out(product.out).set(pair, row, fmaf(sum, factor, residual ? residual.get(pair, row) : 0));
 }
 
 }  // namespace bitlane

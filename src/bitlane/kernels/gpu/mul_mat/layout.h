@@ -95,9 +95,12 @@ template <class F>
 BL_INLINE void copy_tile(u8* shared, const u8* global, bool wanted = true) {
   constexpr int BYTES = Layout<F>::BYTES, LINE = 128, MOST_SKEW = BYTES % LINE ? LINE - 16 : 0;
   const int mine = 16 * lane_index() - (MOST_SKEW ? u32(u64(global)) % LINE : 0);
+  shared += pinned(mine), global = pinned(global + mine);
 #pragma unroll
-  for (int at = 0; at < BYTES + MOST_SKEW; at += 16 * WARP)
-    copy_async_if(wanted & (u32(mine + at) < BYTES), shared + mine + at, global + mine + at);
+  for (int at = 0; at < BYTES + MOST_SKEW; at += 16 * WARP) {
+    const bool inside = (at > 0 || mine >= 0) & (at + 16 * WARP <= BYTES || mine < BYTES - at);
+    copy_async_if(wanted & inside, shared + at, global + at);
+  }
 }
 
 }  // namespace bitlane

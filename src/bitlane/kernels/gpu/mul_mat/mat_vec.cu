@@ -1,22 +1,29 @@
 // One to sixteen tokens times packed weights, in one launch.
 //
-// A block owns a run of rows, for the tokens of batch blockIdx.y; with routing a batch is one pair. In the main loop
+// A block owns a run of rows, for the tokens of one batch; with routing a batch is one pair. In the main loop
 // every warp takes an equal share of the tiles (stream.h) for all the tokens (sums.h). Before and after it, a team of
 // warps looks after each token. Shared memory holds the codebook, the rings, x, the rows' ranges, and their totals.
 #include "gpu/layers/conv.h"
+#include "gpu/mul_mat/known.h"
 #include "gpu/mul_mat/stream.h"
 #include "gpu/mul_mat/sums.h"
 
 namespace bitlane {
 
-struct MatVecShape {
+template <class X>
+struct MatVecOperands {
   i64 steps, tokens;  // of a batch
   i64 token_bytes;    // from one token's steps to the next's
   i64 most_rows;      // of a block, padded so that the totals of neighbouring tokens fall in different banks
+  const StoredCodebook* codebook;
+  const u8* quantized;  // without it, each block does the norm, the gate and the quantizing for itself
+  Routing routing;
+  Activation<AlignedRows<X> > activation;
+  Products products;
 };
 
 // A warp loads AHEAD steps of x at once.
-template <class F, int CUT, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD>
+template <class F, int CUT, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD, u32 HAS>
 struct MatVec {
   static constexpr int THREADS = WARPS * WARP, TEAMS = TOKENS > 4 ? ceil_div(TOKENS, 8) * 8 : TOKENS,
                        TEAM_WARPS = WARPS / TEAMS;
@@ -25,34 +32,39 @@ struct MatVec {
   static_assert(AHEAD == 1 || TOKENS == 1, "with more tokens there are no registers to load ahead");
   using Book = Codebook<F, COPIES, THREADS>;
   using Weights = Stream<F, CUT, WARPS, EARLY, LATE>;
+  using Operands = MatVecOperands<X>;
+  // Few enough that the small kernels around it can run beside it.
+  static constexpr int REGISTERS = TOKENS > 8 ? 120 : Sums<F, TOKENS>::PASSES > 1 ? 112 : 80;
 
-  const Products& products;
-  const Activation<AlignedRows<X> >& activation;
-  const Routing& routing;
-  const MatVecShape& shape;
-  const Book book;
+  const Operands& io;
+  const u32 block, batch;
 
-  const int steps = shape.steps, tokens = TOKENS <= 2 ? TOKENS : shape.tokens;
-  const int token_bytes = shape.token_bytes, most_rows = shape.most_rows;
-  const int first_pair = blockIdx.y * tokens, first_x = routing.x_row(first_pair);
+  const Book book{io.codebook};
+  const Activation<AlignedRows<X> > activation = Known<HAS>::activation(io.activation);
+  const Routing routing = Known<HAS>::routing(io.routing);
+  const int steps = io.steps, tokens = TOKENS <= 2 ? TOKENS : io.tokens;
+  const int token_bytes = io.token_bytes, most_rows = io.most_rows;
+  const int first_pair = batch * tokens, first_x = routing.x_row(first_pair);
   u8* const x = dynamic_shared<u8>() + Book::BYTES + Weights::BYTES;
   float* const token_ranges = reinterpret_cast<float*>(x + tokens * token_bytes);
   float* const row_ranges = token_ranges + TEAMS;
   int* const totals = reinterpret_cast<int*>(row_ranges + most_rows);  // [token][row]
-  Weights weights{products.of_this_block(), steps, dynamic_shared<u8>() + Book::BYTES};
+  Weights weights{Known<HAS>::place(io.products, block), steps, dynamic_shared<u8>() + Book::BYTES};
 
   const int my_token = u32(weights.warp) % TEAMS, member = u32(weights.warp) / TEAMS;
+  const int my_x = first_x + my_token, my_steps = my_token < tokens ? steps : 0;
   const int my_rows = my_token < tokens ? weights.rows : 0, my_first_row = member * WARP + lane_index();
   const u8* stored_ranges;
   u8 first_range;
+  Floats asked_x[AHEAD];
 
   BL_INLINE TokenStep<>* steps_of(int token) const {
     return reinterpret_cast<TokenStep<>*>(x + lesser<u32>(token, tokens - 1) * token_bytes);
   }
 
   BL_INLINE float residual(int row) const {
-    const bool exists = products.residual && row < my_rows;
-    return exists ? products.residual.get(first_pair + my_token, weights.first_row + row) : 0;
+    const Rows residual = Known<HAS>::residual(io.products);
+    return residual && row < my_rows ? residual.get(first_pair + my_token, weights.first_row + row) : 0;
   }
 
   // The blocks of a launch take the steps of x in turn, with a thread for each line.
@@ -60,7 +72,7 @@ struct MatVec {
     constexpr int LINE = 128 / sizeof(float), LINES = TILE_WIDTH / LINE;
     if (threadIdx.x >= tokens * LINES) return;
 #pragma unroll 1
-    for (int step = blockIdx.x; step < steps; step += gridDim.x)
+    for (int step = block; step < steps; step += io.products.blocks())
       activation.prefetch(first_x + threadIdx.x / LINES, step * TILE_WIDTH + threadIdx.x % LINES * LINE);
   }
 
@@ -85,32 +97,33 @@ struct MatVec {
     for (int i = threadIdx.x; i < tokens * most_rows; i += THREADS) totals[i] = 0;
   }
 
-  // Either way to get x calls `meanwhile` once its own first loads are under way.
-  template <class Meanwhile>
-  BL_INLINE void copy_x(const u8* quantized, Meanwhile meanwhile) {
-    for (int at = 16 * threadIdx.x; at < tokens * token_bytes; at += 16 * THREADS)
-      copy_async(x + at, quantized + first_x * token_bytes + at);
-    commit_copies();
-    meanwhile();
-    wait_for_copies<LATE>();
+  BL_INLINE void load_x(int step) {
+#pragma unroll
+    for (int i = 0; i < AHEAD; ++i)
+      asked_x[i] = activation.x.get_eight(my_x, TokenStep<>::own_column(step + i * TEAM_WARPS), activation.k);
   }
 
-  template <class Meanwhile>
-  BL_INLINE void quantize_x(Meanwhile meanwhile) {
-    if (my_token >= tokens || member >= steps) return meanwhile();
-    Activation<AlignedRows<X> > activation = this->activation;
-    if (AHEAD > 1) activation.gate = {};  // its loads would not be ahead, so plans never ask, and its code can go
-    const int row = first_x + my_token;
+  BL_INLINE void ask_for_x() {
+    if constexpr (HAS & has_quantized_x) {
 #pragma unroll 1
-    for (int step = member; step < steps;) {
-      Floats values[AHEAD];
+      for (int at = 16 * threadIdx.x; at < tokens * token_bytes; at += 16 * THREADS)
+        copy_async(x + at, io.quantized + u64(u32(first_x)) * u32(token_bytes) + u32(at));
+      commit_copies();
+    } else if (member < my_steps) {
+      load_x(member);
+    }
+  }
+
+  BL_INLINE void take_x() {
+    if constexpr (HAS & has_quantized_x) return wait_for_copies<LATE>();
+    if (member >= my_steps) return;
+#pragma unroll 1
+    for (int step = member;; load_x(step)) {
 #pragma unroll
-      for (int i = 0; i < AHEAD; ++i)
-        values[i] = activation.x.get_eight(row, TokenStep<>::own_column(step + i * TEAM_WARPS), activation.k);
-      if (step == member) meanwhile();
-#pragma unroll
-      for (int i = 0; i < AHEAD && step < steps; ++i, step += TEAM_WARPS)
-        steps_of(my_token)[step].fill(activation, values[i], row, step);
+      for (int i = 0; i < AHEAD; ++i) {
+        steps_of(my_token)[step].fill(activation, asked_x[i], my_x, step);
+        if ((step += TEAM_WARPS) >= steps) return;
+      }
     }
   }
 
@@ -145,92 +158,90 @@ struct MatVec {
     __syncthreads();
   }
 
+  // The block's results for the team's token, as row 0.
+  BL_INLINE Rows own_results() const {
+    const Rows out = Known<HAS>::out(weights.product.out);
+    const auto address = [](auto* first) { return reinterpret_cast<u8*>(first); };
+    return {pinned(out.at(first_pair + my_token, weights.first_row, address)), 0, out.type};
+  }
+
   template <class Conv>
-  BL_INLINE auto channel(const Conv& conv, int row) const {
-    return conv.fetch(row < my_rows ? weights.product.out.bytes + (weights.first_row + row) * sizeof(float) : nullptr);
+  BL_INLINE auto channel(const Conv& conv, const Rows& results, int row) const {
+    return conv.fetch(row < my_rows ? results.bytes + row * sizeof(float) : nullptr);
   }
 
   // What a lane's first row needs was asked for long ago.
   template <class Conv>
-  BL_INLINE void write(Token token, float added, const Conv& conv, typename Conv::Channel own) const {
+  BL_INLINE void write(const Rows& results, Token token, float added, const Conv& conv,
+                       typename Conv::Channel own) const {
+    if (my_first_row >= my_rows) return;
 #pragma unroll 1
-    for (int row = my_first_row; row < my_rows; added = residual(row += TEAM_WARPS * WARP), own = channel(conv, row)) {
+    for (int row = my_first_row;; added = residual(row), own = channel(conv, results, row)) {
       const float result = token.result(totals[my_token * most_rows + row], row_ranges[row], added);
-      weights.product.out.set(first_pair + my_token, weights.first_row + row, result);
+      results.set(0, row, result);
       conv.finish(own, result);
+      if ((row += TEAM_WARPS * WARP) >= my_rows) return;
     }
   }
 
   template <class Conv>
-  BL_INLINE void run(bool follows, bool guesses, const u8* quantized, const Conv& conv, const Lookahead& next) {
-    static_assert(TOKENS == 1 || is_same<Conv, NoConv>);
+  BL_INLINE void run(bool follows, bool guesses, const Conv& conv, const Lookahead& next) {
+    static_assert(TOKENS == 1 || (is_same<Conv, NoConv> && !(HAS & has_lookahead)));
 
     // While the previous kernel ends. Experts' ids that are older than it are worth a guess.
-    if (!follows && !products.constant) wait_for_previous_kernel();
-    const int guess = routing.expert(blockIdx.y);
-    if (!quantized) prefetch_x();
+    if (!follows && !io.products.constant) wait_for_previous_kernel();
+    const int guess = routing.expert(batch);
+    guesses |= !(HAS & has_routing);
+    if (!(HAS & has_quantized_x)) prefetch_x();
     if (guesses) start_weights(guess);
-    if (!quantized) activation.prefetch_norm();
+    if (!(HAS & has_quantized_x)) activation.prefetch_norm();
     book.share();
     clear_totals();
     const u32 warp_of_grid = (blockIdx.y * gridDim.x + blockIdx.x) * WARPS + weights.warp;
-    const Lookahead::Run upcoming = TOKENS == 1 ? next.of_warp(warp_of_grid) : Lookahead::Run{};
+    const Lookahead::Run upcoming = HAS & has_lookahead ? next.of_warp(warp_of_grid) : Lookahead::Run{};
     if (!follows) wait_for_previous_kernel();
     release_next_kernel();
 
-    // Once x is there.
-    const int expert = routing.expert(blockIdx.y);
+    // While x is on its way.
+    const int expert = routing.expert(batch);
+    ask_for_x();
     const float added = residual(my_first_row);
-    const auto settle = [&] { settle_weights(guesses && expert == guess, expert); };
-    quantized ? copy_x(quantized, settle) : quantize_x(settle);
+    settle_weights(guesses && expert == guess, expert);
+    const Rows results = own_results();
+    const auto first_channel = channel(conv, results, my_first_row);
+
+    take_x();
     Token token = share_ranges();
     if (!routing.knows(expert)) token.factor = not_a_number();
-    const auto first_channel = channel(conv, my_first_row);
-
     multiply(token.range, upcoming);
-    write(token, added, conv, first_channel);
+    write(results, token, added, conv, first_channel);
   }
 };
 
-// Small matrices of Q8_0, such as an adapter's, take the last blocks of another type's launch. One of their own would
-// start late.
-template <int CUT, int EARLY>
-struct Riders {
-  template <class X, int WARPS, int AHEAD>
-  using Block = MatVec<Q8_0, CUT, X, 1, 1, WARPS, EARLY, 0, AHEAD>;
-  Products products;
+struct NoRider {
+  struct Operands {
+    i64 unused;
+  };
 };
 
-struct NoRiders {
-  i64 unused;
-};
-
-// Few enough that the small kernels around it can run beside it.
-template <int TOKENS, int PASSES, class Riders>
-constexpr int registers_for = TOKENS > 8                  ? 120
-                              : PASSES > 1                ? 112
-                              : is_same<Riders, NoRiders> ? 80
-                                                          : 96;
-
-// Unless it is given `quantized`, each block does the norm, the gate and the quantizing for itself.
+// Main and Rider are kinds of MatVec. A rider is a small product of one token, such as an adapter's or a shared
+// expert's, which in a launch of its own would start late. It takes the columns of the grid that Main leaves.
 //
 // A launch that `follows` another of the same node runs beside it. That one let it start only once the activation was
 // there, so it need not wait until its end, and then only so that the next kernel can rely on both.
-template <class F, int CUT, class X, int TOKENS, int COPIES, int WARPS, int EARLY, int LATE, int AHEAD, class Conv,
-          class Riders>
-__global__ void BL_REGISTERS(WARPS* WARP, registers_for<TOKENS, Sums<F, TOKENS>::PASSES, Riders>)
-    mat_vec(int follows, const MatVecShape shape, const StoredCodebook* codebook, const Routing routing,
-            const __grid_constant__ Products products, const __grid_constant__ Riders riders,
-            const Activation<AlignedRows<X> > activation, const u8* quantized, const Conv conv, int guesses,
-            const Lookahead next) {
+template <class Main, class Rider, class Conv>
+__global__ void BL_REGISTERS(Main::THREADS, is_same<Rider, NoRider> ? Main::REGISTERS : 96)
+    mat_vec(int follows, int guesses, const __grid_constant__ typename Main::Operands main,
+            const __grid_constant__ typename Rider::Operands rider, const Conv conv, const Lookahead next) {
   if (follows) release_next_kernel();
-  if constexpr (!is_same<Riders, NoRiders>) {
-    if (blockIdx.x >= riders.products.first_blocks[0])
-      return typename Riders::template Block<X, WARPS, AHEAD>{riders.products, activation, routing, shape, nullptr}.run(
-          follows, guesses, quantized, conv, next);
+  if constexpr (!is_same<Rider, NoRider>) {
+    if (const int column = blockIdx.x - main.products.blocks(); column >= 0) {
+      const u32 block = column * gridDim.y + blockIdx.y;
+      if (block < rider.products.blocks()) Rider{rider, block, 0}.run(follows, guesses, conv, next);
+      return;
+    }
   }
-  using Block = MatVec<F, CUT, X, TOKENS, COPIES, WARPS, EARLY, LATE, AHEAD>;
-  Block{products, activation, routing, shape, codebook}.run(follows, guesses, quantized, conv, next);
+  Main{main, blockIdx.x, blockIdx.y}.run(follows, guesses, conv, next);
   if (follows && blockIdx.x == 0) wait_for_previous_kernel();
 }
 

@@ -124,6 +124,7 @@ struct Activation : Norm {
   // The norm's weights are cold at every use.
   BL_INLINE void prefetch_norm() const {
     constexpr int LINE = 128 / sizeof(float);
+#pragma unroll 1
     for (int i = threadIdx.x * LINE; norm && i < int(head ? head : k); i += blockDim.x * LINE) prefetch_to_l2(norm + i);
   }
 
@@ -197,11 +198,17 @@ struct Products {
     u32 block, blocks;  // this one's number among the product's
   };
 
+  BL_INLINE u32 blocks() const { return first_blocks[MOST]; }
+
+  BL_INLINE Place place(int index, u32 block) const {
+    return {of[index], block - u32(first_blocks[index]), u32(first_blocks[index + 1] - first_blocks[index])};
+  }
+
   BL_INLINE Place of_block(u32 block) const {
     int index = 0;
 #pragma unroll
     for (int i = 1; i < MOST; ++i) index += block >= u32(first_blocks[i]);
-    return {of[index], block - u32(first_blocks[index]), u32(first_blocks[index + 1] - first_blocks[index])};
+    return place(index, block);
   }
 
   BL_INLINE Place of_this_block() const { return of_block(blockIdx.x); }

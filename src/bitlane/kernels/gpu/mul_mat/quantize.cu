@@ -1,4 +1,5 @@
 // The activation as int8, once for all the blocks that multiply it. A warp owns a step of row blockIdx.y.
+#include "gpu/mul_mat/known.h"
 #include "gpu/mul_mat/panels.h"
 
 namespace bitlane {
@@ -15,8 +16,9 @@ BL_INLINE int begin_step(const Source& activation, int row) {
 }
 
 // For mat_vec, where a token's steps follow each other.
-template <class X>
-__global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedRows<X> > activation, int steps) {
+template <class X, u32 HAS>
+__global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedRows<X> > given, int steps) {
+  const auto activation = Known<HAS>::activation(given);
   const int row = blockIdx.y, step = begin_step(activation, row);
   if (step >= steps) return;
   auto& mine = reinterpret_cast<TokenStep<>*>(out + row * row_bytes)[step];
@@ -24,9 +26,10 @@ __global__ void quantize_steps(u8* out, int row_bytes, const Activation<AlignedR
 }
 
 // For mat_batch, where blockIdx.y is a pair.
-template <class X>
-__global__ void quantize_batches(const Int8Batches batches, const Activation<AlignedRows<X> > activation,
+template <class X, u32 HAS>
+__global__ void quantize_batches(const Int8Batches batches, const Activation<AlignedRows<X> > given,
                                  const Routing routing) {
+  const auto activation = Known<HAS>::activation(given);
   const int pair = blockIdx.y, row = routing.x_row(pair), step = begin_step(activation, row);
   if (step >= batches.steps) return;
   const Floats x = activation.x.get_eight(row, TokenStep<>::own_column(step), activation.k);

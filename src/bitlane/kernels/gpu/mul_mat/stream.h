@@ -54,13 +54,14 @@ struct Stream {
   // `rings` is BYTES of shared memory.
   BL_INLINE Stream(Products::Place place, int steps, u8* rings)
       : steps(steps), product(place.product), ring(rings + warp * TILE_BYTES) {
-    const u32 bands = ceil_div<u32>(product.rows, TILE_ROWS), each = bands / place.blocks, more = bands % place.blocks;
+    const u32 bands = ceil_div<u32>(product.rows, TILE_ROWS);
+    const u32 each = quotient(bands, place.blocks), more = bands - each * place.blocks;
     const int bands_before = each * place.block + lesser(place.block, more), my_bands = each + (place.block < more);
     first_row = bands_before * TILE_ROWS, rows = lesser<int>(my_bands * TILE_ROWS, product.rows - first_row);
     const int share = ceil_div<u32>(my_bands * steps, WARPS);
     left = lesser(share, my_bands * steps - warp * share);
     first_band = shuffle(quotient(warp * share, steps), 0), first_step = warp * share - first_band * steps;
-    offset = bands_before * product.row_stride + warp * share * TILE_BYTES - first_band * CUT;
+    offset = u64(u32(bands_before)) * u32(product.row_stride) + u32(warp * share * TILE_BYTES - first_band * CUT);
   }
 
   BL_INLINE void start(int expert) {
