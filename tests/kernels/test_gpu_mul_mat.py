@@ -194,13 +194,20 @@ def test_ids_may_come_from_the_previous_kernel(gpu, k, writes):
 
 
 @pytest.mark.parametrize(
-    ("routed", "shared", "hidden", "shared_hidden"),
-    [("Q4_K", "Q4_K", 256, 256), ("IQ3_S", "Q8_0", 256, 32), ("Q4_0", "IQ2_XS", 96, 5376)],
+    ("tokens", "routed", "shared", "hidden", "shared_hidden"),
+    [
+        (1, "Q4_K", "Q4_K", 256, 256),
+        (1, "IQ3_S", "Q8_0", 256, 32),
+        (1, "Q4_0", "IQ2_XS", 96, 5376),
+        (3, "Q4_K", "Q6_K", 256, 256),
+        (8, "Q8_0", "Q4_0", 64, 128),
+    ],
 )
-def test_a_shared_expert_rides_with_the_chosen_ones(gpu, routed, shared, hidden, shared_hidden):
+def test_a_shared_expert_rides_with_the_chosen_ones(gpu, tokens, routed, shared, hidden, shared_hidden):
     device = GpuSim("gpu-sim", named_target("sm_90", 27)) if isinstance(gpu, GpuSim) else gpu
     on = Inputs(device, [])
-    x, ids, out = on.normal(1, 256), on.array(np.int32([[4, 0, 2]])), on.normal(1, 44)
+    x, out = on.normal(tokens, 256), on.normal(tokens, 44)
+    ids = on.array(np.int32([4, 0, 2] + np.arange(tokens)[:, None]) % 5)
 
     def feed_forward(product, kind, rows, *experts):
         gate, up = (product(on.weight(kind, *experts, rows, 256), x) for _ in range(2))
@@ -213,7 +220,7 @@ def test_a_shared_expert_rides_with_the_chosen_ones(gpu, routed, shared, hidden,
     with ops.trace() as nodes:
         common = feed_forward(ops.mul_mat, shared, shared_hidden)
         chosen = feed_forward(lambda weight, x: ops.mul_mat_indexed(weight, x, ids), routed, hidden, 5)
-        ops.copy(ops.mix_experts(chosen, on.uniform(0, 1, 1, 3), common), out)
+        ops.copy(ops.mix_experts(chosen, on.uniform(0, 1, tokens, 3), common), out)
     together = fuse(nodes, Placer([device]))
     apart = [part for node in together for part in getattr(node, "parts", [node])]
     assert [node.NAME for node in together] == ["routed_and_shared", "routed_and_shared", "mix_experts", "copy"]

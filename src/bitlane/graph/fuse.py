@@ -223,8 +223,8 @@ def _conv_chain(source: ops.MulMat | ops.AddLowRank, uses: _Uses) -> Rewrite | N
 
 
 def _shared_expert(routed: ops.MulMatIndexed, uses: _Uses) -> Rewrite | None:
-    """For one token, an earlier product can wait for this one if their results meet in the same node."""
-    reader = uses.only_reader(routed) if routed.ids.shape[0] == 1 else None
+    """An earlier product can wait for this one if their results meet in the same node."""
+    reader = uses.only_reader(routed)
     for shared in (uses.writer.get(operand.buffer) for operand in (reader.reads() if reader else ())):
         if (
             isinstance(shared, ops.MulMat)

@@ -55,7 +55,7 @@ class ConvChain(Compound):
 
 @dataclass(eq=False)
 class RoutedAndShared(Compound):
-    """Products of one token's chosen experts, and of the expert that all tokens share."""
+    """Products of a few tokens' chosen experts, and of the expert that all tokens share."""
 
     NAME = "routed_and_shared"
 

@@ -6,16 +6,23 @@ from bitlane.backends.gpu import lookahead
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch, spelled
 from bitlane.backends.gpu.layers.conv import chain_kernel, chained
 from bitlane.backends.gpu.mul_mat import int8, known, operands, tiles
-from bitlane.backends.gpu.mul_mat.mat_vec_blocks import WARPS, Part, ahead, divide, quantizes_apart, token_bytes
+from bitlane.backends.gpu.mul_mat.mat_vec_blocks import (
+    WARPS,
+    Part,
+    ahead,
+    blocks_a_pair,
+    divide,
+    quantizes_apart,
+    token_bytes,
+)
 from bitlane.backends.kernel import Kernel, Refusal, unless
 from bitlane.backends.steps import Argument
 from bitlane.ops import ConvUpdate, MulMat, MulMatIndexed, Projection, RoutedAndShared
 from bitlane.ops.family import Family
-from bitlane.tensor import U8, Tensor, ceil_div, round_up
+from bitlane.tensor import U8, Tensor, round_up
 
 MOST_TOKENS, MOST_Q8_TOKENS, MOST_PAIRS = 8, 16, 128
 MOST_ROWS = 1 << 23  # for stream.h's quotient
-LEAST_SHARED_COLUMNS = 8  # of the grid. With fewer, a shared expert would take too many of the chosen ones' blocks.
 
 
 class Job(NamedTuple):
@@ -109,10 +116,10 @@ def _jobs(node: Projection, device: Gpu, wave: int = 0) -> tuple[list[Launch], l
 
 def _launch(main: Job, rider: Job | None, device: Gpu, conv: ConvUpdate | None = None) -> Launch:
     node, weight, chain = main.node, main.part.alike[0].weight, chained(conv)
-    batches = operands.pairs_of(node) // main.tokens
+    blocks, batches = sum(main.part.blocks), operands.pairs_of(node) // main.tokens
     step = launch(
         instance("mul_mat/mat_vec.cu", "mat_vec", main.type, rider.type if rider else "NoRider", chain.type),
-        (sum(main.part.blocks) + (ceil_div(sum(rider.part.blocks), batches) if rider else 0), batches),
+        blocks * batches + sum(rider.part.blocks) if rider else (blocks, batches),
         WARPS * WARP,
         *(not main.leads, True, main.argument(device), rider.argument(device) if rider else (0,)),
         *(chain.argument, lookahead.NOTHING),
@@ -135,28 +142,23 @@ def plan(node: Projection, device: Gpu, conv: ConvUpdate | None = None) -> list[
     return [*launches, _launch(first, rider, device, conv), *(_launch(job, None, device, conv) for job in others)]
 
 
-def _columns(node: RoutedAndShared, device: Gpu) -> int:
-    return device.target.multiprocessors // operands.pairs_of(node.routed)
-
-
 def _gate_with_shared(node: RoutedAndShared, device: Gpu) -> Refusal | None:
     return (
         gate(node.routed, device)
         or gate(node.shared, device)
-        or unless(operands.pairs_of(node.shared) == 1, "it takes one token")
+        or unless(_batch(node.shared, device) == operands.pairs_of(node.shared), "the shared expert takes one batch")
         or unless(all(len([*operands.by_kind(part)]) == 1 for part in node.parts), "gate and up differ in type")
-        or unless(_columns(node, device) >= LEAST_SHARED_COLUMNS, "the GPU has too few multiprocessors")
+        or unless(blocks_a_pair(node, device) > 0, "the chosen experts cannot spare the multiprocessors")
     )
 
 
 def _plan_with_shared(node: RoutedAndShared, device: Gpu) -> list[Launch]:
-    """The two share the grid's columns by their bytes."""
-    pairs, columns = operands.pairs_of(node.routed), _columns(node, device)
-    expert, shared = (sum(operands.strides_of(weight)[1] for weight in part.weights) for part in node.parts)
-    riding = min(ceil_div(columns * shared, shared + pairs * expert), columns - 1)
-    for_routed, (main,), _ = _jobs(node.routed, device, columns - riding)
-    for_shared, (rider,), _ = _jobs(node.shared, device, riding * pairs)
-    return [*for_shared, *for_routed, _launch(main, rider, device)]
+    """The shared expert's blocks are few, so they quantize x for themselves."""
+    each, tokens = blocks_a_pair(node, device), operands.pairs_of(node.shared)
+    launches, (main,), _ = _jobs(node.routed, device, each)
+    spare = device.target.multiprocessors - each * operands.pairs_of(node.routed)
+    (part,), _, most_rows = divide(node.shared, tokens, device, spare)
+    return [*launches, _launch(main, Job(node.shared, part, tokens, most_rows, quantized=None, leads=True), device)]
 
 
 KERNELS = (

@@ -8,7 +8,7 @@ from bitlane import quants
 from bitlane.backends.gpu.device import KIB, Gpu
 from bitlane.backends.gpu.mul_mat import int8, operands, tiles
 from bitlane.backends.gpu.mul_mat.operands import Product
-from bitlane.ops import Projection
+from bitlane.ops import Projection, RoutedAndShared
 from bitlane.quants import BlockFormat
 from bitlane.tensor import ceil_div, round_up
 
@@ -21,6 +21,7 @@ MOST_FUSED_BYTES, MOST_AHEAD = 40 * KIB, 4
 SPARE_SHARED = 4 * KIB  # so that the launch which quantizes can start beside the one before it
 # Times, as bytes that a block could stream: what a tile takes besides its own, and how late a following launch starts.
 TILE_COST, LATE_START_COST = 600, 112 * KIB
+TOKENS_A_PASS = 8  # so many take about as long again as their weights
 
 
 class Part(NamedTuple):
@@ -102,6 +103,18 @@ def _blocks(kinds: Sequence[Sequence[Product]], delays: Sequence[int], wave: int
     ]
     dealt = iter(_deal(*zip(*costs, strict=True), wave, most_bands))
     return [[next(dealt) for _ in alike] for alike in kinds]
+
+
+def blocks_a_pair(node: RoutedAndShared, device: Gpu) -> int:
+    """The shared expert gets the multiprocessors that these leave. It is 0 if a launch of its own would be faster."""
+    pairs, everyone = operands.pairs_of(node.routed), device.target.multiprocessors
+    expert, shared = (sum(operands.strides_of(weight)[1] for weight in part.weights) for part in node.parts)
+    shared *= 1 + operands.pairs_of(node.shared) // TOKENS_A_PASS
+    times = {
+        each: max(expert / each, shared / (everyone - each * pairs)) for each in range(1, ceil_div(everyone, pairs))
+    }
+    times[0] = expert / max(1, everyone // pairs) + shared / everyone + LATE_START_COST
+    return min(times, key=times.__getitem__)
 
 
 def divide(node: Projection, tokens: int, device: Gpu, wave: int = 0) -> Division:

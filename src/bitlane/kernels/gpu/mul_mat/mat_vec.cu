@@ -33,6 +33,7 @@ struct MatVec {
   using Book = Codebook<F, COPIES, THREADS>;
   using Weights = Stream<F, CUT, WARPS, EARLY, LATE>;
   using Operands = MatVecOperands<X>;
+  static constexpr bool IS_ROUTED = HAS & has_routing;
   // Few enough that the small kernels around it can run beside it.
   static constexpr int REGISTERS = TOKENS > 8 ? 120 : Sums<F, TOKENS>::PASSES > 1 ? 112 : 80;
 
@@ -191,7 +192,7 @@ struct MatVec {
     // While the previous kernel ends. Experts' ids that are older than it are worth a guess.
     if (!follows && !io.products.constant) wait_for_previous_kernel();
     const int guess = routing.expert(batch);
-    guesses |= !(HAS & has_routing);
+    guesses |= !IS_ROUTED;
     if (!(HAS & has_quantized_x)) prefetch_x();
     if (guesses) start_weights(guess);
     if (!(HAS & has_quantized_x)) activation.prefetch_norm();
@@ -219,29 +220,29 @@ struct MatVec {
 };
 
 struct NoRider {
+  static constexpr int REGISTERS = 0;
   struct Operands {
     i64 unused;
   };
 };
 
-// Main and Rider are kinds of MatVec. A rider is a small product of one token, such as an adapter's or a shared
-// expert's, which in a launch of its own would start late. It takes the columns of the grid that Main leaves.
+// Main and Rider are kinds of MatVec. A rider is a small product, such as an adapter's or a shared expert's, which in a
+// launch of its own would start late. The grid is (blocks, batches), or with a rider one row of those and then its own.
 //
 // A launch that `follows` another of the same node runs beside it. That one let it start only once the activation was
 // there, so it need not wait until its end, and then only so that the next kernel can rely on both.
 template <class Main, class Rider, class Conv>
-__global__ void BL_REGISTERS(Main::THREADS, is_same<Rider, NoRider> ? Main::REGISTERS : 96)
+__global__ void BL_REGISTERS(Main::THREADS, greater(Main::REGISTERS, Rider::REGISTERS))
     mat_vec(int follows, int guesses, const __grid_constant__ typename Main::Operands main,
             const __grid_constant__ typename Rider::Operands rider, const Conv conv, const Lookahead next) {
   if (follows) release_next_kernel();
+  u32 block = blockIdx.x, batch = blockIdx.y;
   if constexpr (!is_same<Rider, NoRider>) {
-    if (const int column = blockIdx.x - main.products.blocks(); column >= 0) {
-      const u32 block = column * gridDim.y + blockIdx.y;
-      if (block < rider.products.blocks()) Rider{rider, block, 0}.run(follows, guesses, conv, next);
-      return;
-    }
+    if (const u32 first_rider = gridDim.x - rider.products.blocks(); block >= first_rider)
+      return Rider{rider, block - first_rider, 0}.run(follows, guesses, conv, next);
+    batch = Main::IS_ROUTED ? quotient(block, main.products.blocks()) : 0, block -= batch * main.products.blocks();
   }
-  Main{main, blockIdx.x, blockIdx.y}.run(follows, guesses, conv, next);
+  Main{main, block, batch}.run(follows, guesses, conv, next);
   if (follows && blockIdx.x == 0) wait_for_previous_kernel();
 }
 
