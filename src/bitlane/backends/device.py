@@ -101,9 +101,6 @@ class Device(ABC):
         """Fill a dense array, once the work that was started before is done."""
         ctypes.memmove(address_of(out), address, out.nbytes)
 
-    def mailbox(self, address: int, count: int) -> "Mailbox":
-        return Mailbox(self, address, count)
-
     def synchronize(self) -> None:  # noqa: B027
         """Wait for the work on the device's own stream."""
 
@@ -150,20 +147,6 @@ class Device(ABC):
 
     def __str__(self) -> str:
         return self.name
-
-
-class Mailbox:
-    """Fetches `count` int32 from a device. A GPU may be given more work between `post` and `collect`."""
-
-    def __init__(self, device: Device, address: int, count: int) -> None:
-        self._device, self._address, self._words = device, address, np.empty(count, np.int32)
-
-    def post(self) -> None:
-        """Ask for the words as they are after the work that was started before."""
-        self._device.read(self._address, self._words)
-
-    def collect(self) -> list[int]:
-        return list(self._words.tolist())
 
 
 def _host_memory(nbytes: int) -> object:

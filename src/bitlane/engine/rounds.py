@@ -18,6 +18,7 @@ from bitlane.engine.request import Request, requests_of
 from bitlane.engine.runner import Runner
 from bitlane.engine.scheduler import Scheduler, Step
 from bitlane.errors import BitlaneError
+from bitlane.graph.mailbox import mailbox
 from bitlane.ops import Family
 from bitlane.ops.sample import Draw
 
@@ -45,7 +46,7 @@ class Rounds:
         confidence = runner.settings.draft_confidence * bool(self._network and self._network.has_confidence)
         self._least_logit = math.log(confidence / (1 - confidence)) if confidence else None
         self._rows = runner.budget.decode_rows
-        self._mailbox = runner.programs.first.mailbox(runner.programs.batch_port.buffer.address, self._rows)
+        self._mailbox = mailbox(runner.programs.first, runner.programs.batch_port, self._rows, runner.budget.host)
         self._last_plain = 0, 0.0  # the size and the end of the latest step, if it was a plain one
 
     def wanted(self, step: Step) -> dict[Request, int]:

@@ -21,6 +21,7 @@ from bitlane.engine.settings import MAX_CONTEXT, Settings, require_count
 from bitlane.errors import BitlaneError, OutOfMemory
 from bitlane.files.gguf_file import GgufFile, read_gguf, require_model
 from bitlane.graph import Placer
+from bitlane.graph.mailbox import mailbox
 from bitlane.graph.select import require_kernels
 from bitlane.models.parameters import Adapter, Parameters, Use
 from bitlane.ops import Family
@@ -75,7 +76,7 @@ class Runner:
         # With a part on another device, starting a step would hold back the tokens of the last.
         self.runs_ahead = is_on_gpu and all(budget.device_of(need) is self.programs.last for need in self.needs)
         self._has_cache = budget.has_cache
-        self._mailbox = self.programs.last.mailbox(self.programs.chosen.buffer.address, budget.decode_rows)
+        self._mailbox = mailbox(self.programs.last, self.programs.chosen, budget.decode_rows, budget.host)
         self._words: list[int] = []  # of the latest batch
         self._step = Step(Family.DECODE)  # which it is of
         self.choices = 0  # the rows of the latest head

@@ -1,24 +1,20 @@
 """The `cuda` device: NVIDIA's driver API."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from bitlane._executor import address_of
 from bitlane.backends import host
-from bitlane.backends.device import Mailbox
-from bitlane.backends.gpu.binding import Binding, Owner
+from bitlane.backends.gpu.binding import Binding
 from bitlane.backends.gpu.blas import Blas
 from bitlane.backends.gpu.device import Launch, Target, named_target
 from bitlane.backends.gpu.driver import Driver, Launches
 from bitlane.backends.gpu.nvrtc import Nvrtc
 from bitlane.backends.steps import Locate, Step
 from bitlane.errors import BitlaneError
-from bitlane.tensor import I32, Buffer, Shape
+from bitlane.tensor import Buffer, Shape
 
 OLDEST_ARCH = 75
 CUDA_MAJOR = cu.CUDA_VERSION // 1000  # 13, or 12 beside a CUDA 12 build of PyTorch
@@ -95,27 +91,6 @@ class _Launches(Launches):
         return None
 
 
-class _PinnedMailbox(Mailbox):
-    """A copy into pinned memory does not hold the host up, and an event marks its place in the stream."""
-
-    def __init__(self, device: "Cuda", address: int, count: int) -> None:
-        with device:
-            pinned, self._event = api.MemAllocHost(count * I32.itemsize), api.EventCreate(0)
-        self._owners = Owner(device, "MemFreeHost", pinned), Owner(device, "EventDestroy", self._event)
-        self._gpu, self._address = device, address
-        self._words = np.ctypeslib.as_array((ctypes.c_int32 * count).from_address(pinned))
-
-    def post(self) -> None:
-        with self._gpu:
-            api.MemcpyDtoHAsync(address_of(self._words), self._address, self._words.nbytes, self._gpu.stream)
-            api.EventRecord(self._event, self._gpu.stream)
-
-    def collect(self) -> list[int]:
-        with self._gpu:
-            api.EventSynchronize(self._event)
-        return super().collect()
-
-
 class Cuda(Driver):
     api, blas_type, launches_type = api, _Cublas, _Launches
     relaxed_capture = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
@@ -150,9 +125,6 @@ class Cuda(Driver):
     def free_memory(self) -> int:
         """An integrated GPU's driver leaves out the cached files, which give way."""
         return host.free_memory() if self.is_integrated else super().free_memory()
-
-    def mailbox(self, address: int, count: int) -> Mailbox:
-        return _PinnedMailbox(self, address, count)
 
     def _load(self, binary: bytes) -> Any:
         function, attributes = super()._load(binary), cu.CUfunction_attribute
