@@ -7,7 +7,7 @@ from bitlane.backends.kernel import Kernel, Refusal, need_dense, need_rows, unle
 from bitlane.backends.steps import Argument
 from bitlane.tensor import F32, U8, Tensor, round_up
 
-WARP_ROWS, LONGEST_RUN, TOKEN_FLOATS = 16, 8, 8  # as in delta_recurrent.cu; the last are its scalars, padded
+WARP_ROWS = 16
 LARGEST_RECURRENT_HEAD, LARGEST_CHUNKED_HEAD = 256, 128
 WIDE = (2, 3)  # columns of a lane, and blocks of a multiprocessor
 FEW_STATES = 64  # up to which each block has a multiprocessor nearly to itself
@@ -45,11 +45,8 @@ def _plan_recurrent(node: ops.DeltaRule, device: Gpu) -> list[Launch]:
     kernel = instance("layers/delta_recurrent.cu", "delta_recurrent", size, WARP_ROWS, columns, residents)
     tensors = heads(node.out), (node.states, value_heads), *map(heads, (node.q, node.k, node.v))
     operands = *tensors, _gates(node), node.batch.argument, key_heads, float(node.eps)
-    warps, strip = size // WARP_ROWS, WARP * columns
-    run = min(warps, LONGEST_RUN)
-    floats = run * (2 * size + strip + TOKEN_FLOATS) + (2 + run) * warps * strip  # of DeltaBlock::Shared
-    grid = size // strip, value_heads, node.batch.spans
-    return [launch(kernel, grid, warps * WARP, operands, shared=floats * F32.itemsize)]
+    grid = size // (WARP * columns), value_heads, node.batch.spans
+    return [launch(kernel, grid, size // WARP_ROWS * WARP, operands)]
 
 
 def _gate_chunked(node: ops.DeltaRule, device: Gpu) -> Refusal | None:

@@ -51,8 +51,8 @@ struct DeltaBlock {
   const DeltaOperands<SIZE>& io;
   const Span span;
   const int strip;
+  Shared& shared;
 
-  Shared& shared = *dynamic_shared<Shared>();
   const int head = blockIdx.y, warp = threadIdx.x / WARP, lane = lane_index(), column = (strip * WARP + lane) * COLUMNS;
   Columns state[ROWS];
 
@@ -74,6 +74,15 @@ struct DeltaBlock {
     mine.alpha = io.gates.alpha[row][head], mine.beta = io.gates.beta[row][head];
     mine.value = load<COLUMNS>(io.v[row][head] + column), mine.checkpoint = io.batch.checkpoint(row);
     return mine;
+  }
+
+  // The first use of an operand is slow, even if it lies in L2.
+  BL_INLINE void prefetch_first_token() const {
+    if (threadIdx.x >= OWNED) return;
+    const int row = span.first, key_head = head % io.key_heads;
+    prefetch_to_l2(io.k[row][key_head] + lane * WARP), prefetch_to_l2(io.q[row][key_head] + lane * WARP);
+    prefetch_to_l2(io.gates.alpha[row]), prefetch_to_l2(io.gates.beta[row]);
+    prefetch_to_l2(io.v[row][head] + column), prefetch_to_l2(io.out[row][head] + column);
   }
 
   BL_INLINE void stage(const Fetched& mine) const {
@@ -138,6 +147,7 @@ struct DeltaBlock {
       prefetch_to_l2(io.gates.rate + head), prefetch_to_l2(io.gates.alpha_bias + head);
 #pragma unroll
     for (int row = 0; row < ROWS; ++row) state[row] = load<COLUMNS>(row_in(span.source, row));
+    prefetch_first_token();
     wait_for_previous_kernel();
 
     constexpr bool AHEAD = COLUMNS == 1;  // with more, no registers are left for the next run
@@ -162,12 +172,18 @@ struct DeltaBlock {
 template <int SIZE, int ROWS, int COLUMNS, int RESIDENTS>
 __global__ void __launch_bounds__(SIZE / ROWS * WARP, RESIDENTS)
     delta_recurrent(const __grid_constant__ DeltaOperands<SIZE> io) {
+  using Narrow = DeltaBlock<SIZE, ROWS, 1>;
+  using Usual = DeltaBlock<SIZE, ROWS, COLUMNS>;
+  __shared__ union {
+    typename Narrow::Shared narrow;
+    typename Usual::Shared usual;
+  } shared;
   release_next_kernel();
   const Span span = io.batch.span(blockIdx.z);
   if (COLUMNS == 2 && !io.batch.span(io.batch.spans / 2).length)
-    DeltaBlock<SIZE, ROWS, 1>{io, io.batch.span(blockIdx.z / 2), int(2 * blockIdx.x + blockIdx.z % 2)}.run();
+    Narrow{io, io.batch.span(blockIdx.z / 2), int(2 * blockIdx.x + blockIdx.z % 2), shared.narrow}.run();
   else
-    DeltaBlock<SIZE, ROWS, COLUMNS>{io, span, int(blockIdx.x)}.run();
+    Usual{io, span, int(blockIdx.x), shared.usual}.run();
 }
 
 }  // namespace bitlane
