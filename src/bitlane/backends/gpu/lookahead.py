@@ -9,7 +9,7 @@ from bitlane.backends.steps import Argument, Step
 from bitlane.ops import Operand
 from bitlane.tensor import Buffer, Tensor, ceil_div
 
-LINE_BYTES, MOST_BYTES = 128, 8_000_000
+LINE_BYTES, MOST_BYTES = 128, 6_000_000
 REACH = 2  # in launches. Further on, the next product has had the time to fetch for itself.
 NOTHING = None, (None, 1, 1), 1, 0, 0, 0
 

@@ -45,11 +45,6 @@ def token_bytes(node: Projection) -> int:
     return round_up(tiles.steps_of(node.x.shape[-1]) * int8.STEP_BYTES - 64, 128) + 64
 
 
-def _is_plain(format: BlockFormat) -> bool:
-    """With no codebook and no scales within a block, it takes little arithmetic."""
-    return format.family is quants.Family.LINEAR and format.block_weights < tiles.TILE_WIDTH
-
-
 def _may_load_ahead(node: Projection, tokens: int) -> bool:
     return tokens == 1 and not node.gate
 
@@ -70,8 +65,10 @@ def ahead(node: Projection, tokens: int) -> int:
 def _best_ring(node: Projection, tokens: int, format: BlockFormat, device: Gpu) -> tuple[int, int]:
     """Late places keep memory busy while a long x arrives. They pay only if the arithmetic can then catch up."""
     waits = quantizes_apart(node, tokens) or ahead(node, tokens) == MOST_AHEAD
-    catches_up = tokens <= 4 or _is_plain(format)
-    if not (waits and catches_up and device.target.has_dependent_launch):
+    may_top_up = waits and device.target.has_dependent_launch
+    if tokens > 4:
+        return 2, int(may_top_up and format.name == "Q8_0")
+    if not may_top_up:
         return 3, 0
     return (3, 1) if tokens > 1 else (2, 2) if format.family in (quants.Family.GRID, quants.Family.SHIFTED) else (3, 2)
 
