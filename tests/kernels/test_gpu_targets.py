@@ -145,6 +145,14 @@ def test_kernels_compile_for_amd_without_spills(target, units):
 
 
 @on_rdna
+def test_a_rider_causes_no_spills_on_amd(target):
+    """The reference models' GPU is too small to have one."""
+    routed, shared = "Q4_K, 0, f32, 1, 1, 16, 1, 0, 1, has_routing", "Q6_K, 0, f32, 8, 1, 16, 1, 0, 1, has_row_norm"
+    kernel = instance("mul_mat/mat_vec.cu", "mat_vec", f"MatVec<{routed}>", f"MatVec<{shared}>", "NoConv")
+    assert resource("ScratchSize", assembly_of(target, [kernel])[kernel]) == 0
+
+
+@on_rdna
 @pytest.mark.parametrize(("name", "most"), [("vsub4", 6), ("vcmpne4", 7)])
 def test_byte_operations_are_short_and_leave_vcc_alone(target, name, most):
     source = f"__device__ unsigned f(unsigned a, unsigned b) {{ return bitlane::{name}(a, b); }}"

@@ -42,7 +42,7 @@ def test_experts_are_not_guessed_while_they_are_being_chosen():
     assert all(step.arguments[1] for step in mixture(shared=True))
 
 
-def test_a_shared_expert_fetches_for_the_chosen_ones():
+def test_a_shared_expert_in_launches_of_its_own_fetches_for_the_chosen_ones():
     shared_up, shared_down, up, down = mixture(shared=True)
     assert shared_up.arguments[-1][0] is shared_down.weight
     assert shared_down.arguments[-1][0] is up.weight

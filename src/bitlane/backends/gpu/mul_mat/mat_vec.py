@@ -23,6 +23,7 @@ from bitlane.tensor import U8, Tensor, round_up
 
 MOST_TOKENS, MOST_Q8_TOKENS, MOST_PAIRS = 8, 16, 128
 MOST_ROWS = 1 << 23  # for stream.h's quotient
+TOO_LONG = "x does not fit in shared memory"
 
 
 class Job(NamedTuple):
@@ -97,7 +98,7 @@ def gate(node: Projection, device: Gpu) -> Refusal | None:
     return (
         unless(pairs <= most, f"it takes at most {most} rows of x")
         or unless(all(w.shape[-2] < MOST_ROWS for w in node.weights), f"it takes fewer than {MOST_ROWS} weight rows")
-        or unless(_batch(node, device) >= (1 if alone or routed else pairs), "x does not fit in shared memory")
+        or unless(_batch(node, device) >= (1 if alone or routed else pairs), TOO_LONG)
         or operands.need_aligned_operands(node)
     )
 
@@ -146,9 +147,10 @@ def _gate_with_shared(node: RoutedAndShared, device: Gpu) -> Refusal | None:
     return (
         gate(node.routed, device)
         or gate(node.shared, device)
-        or unless(_batch(node.shared, device) == operands.pairs_of(node.shared), "the shared expert takes one batch")
+        or unless(operands.pairs_of(node.shared) <= MOST_TOKENS, f"it takes at most {MOST_TOKENS} tokens")
         or unless(all(len([*operands.by_kind(part)]) == 1 for part in node.parts), "gate and up differ in type")
         or unless(blocks_a_pair(node, device) > 0, "the chosen experts cannot spare the multiprocessors")
+        or unless(_plan_with_shared(node, device)[-1].shared <= device.target.shared_per_block, TOO_LONG)
     )
 
 
