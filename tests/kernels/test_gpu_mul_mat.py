@@ -1,6 +1,8 @@
 """What the op cases leave out: the choice of regime, the plans of other GPUs, chunks and panels."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -148,6 +150,14 @@ def test_large_weights_are_packed_in_chunks(gpu, monkeypatch):
     monkeypatch.setattr(tiles, "STAGING_BYTES", 3000)
     blocks, _ = random_weights("Q4_K", (3, 21, 512))
     np.testing.assert_array_equal(gpu.unpack(gpu.pack(FORMATS["Q4_K"], blocks)), blocks)
+
+
+def test_threads_that_share_a_packer_keep_their_weights_apart(gpu):
+    stored = [random_weights("Q4_K", (rows, 512))[0] for rows in (9, 40, 3, 90, 17, 64, 1, 33) * 2]
+    with ThreadPoolExecutor(3) as pool:
+        packed = list(pool.map(partial(gpu.packer(), FORMATS["Q4_K"]), stored))
+    for weight, blocks in zip(packed, stored, strict=True):
+        np.testing.assert_array_equal(gpu.unpack(weight), blocks)
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 70])

@@ -19,6 +19,8 @@ from bitlane.ops import Operand
 from bitlane.quants import BlockFormat, Packed
 from bitlane.tensor import ALIGNMENT, U8, Array, Buffer, DType, Role, Shape, Tensor
 
+Pack = Callable[[BlockFormat, Array], Packed]
+
 
 class Device(ABC):
     """The methods here suit memory in this process; a device with its own overrides them."""
@@ -41,6 +43,10 @@ class Device(ABC):
     def pack(self, format: BlockFormat, blocks: Array) -> Packed:
         """From dense GGUF blocks, uint8 (rows, bytes) or (experts, rows, bytes), to this device's layout."""
         return Packed(self.upload(blocks).buffer, format, format.weights_shape(blocks.shape))
+
+    def packer(self) -> Pack:
+        """As `pack`, for many weights. It may hold some memory until it is dropped."""
+        return self.pack
 
     def packed_bytes(self, weight: Packed) -> int:
         """What `pack` will take, with this device's padding."""

@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
+from bitlane.backends.device import Pack
 from bitlane.backends.gpu import copies, layers, mul_mat
 from bitlane.backends.gpu.compiler import LoadedKernels
 from bitlane.backends.gpu.device import Gpu, Instance, Launch
@@ -31,7 +32,10 @@ class GpuBackend(Gpu):
         self.loaded.require(_instances(steps))
 
     def pack(self, format: BlockFormat, blocks: Array) -> Packed:
-        return mul_mat.pack(self, format, blocks)
+        return self.packer()(format, blocks)
+
+    def packer(self) -> Pack:
+        return mul_mat.Packer(self)
 
     def packed_bytes(self, weight: Packed) -> int:
         return mul_mat.tiles.packed_bytes(weight.format, weight.shape)

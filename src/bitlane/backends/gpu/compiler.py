@@ -31,6 +31,11 @@ def sources_of(name: str) -> dict[str, bytes]:
     return found
 
 
+@cache
+def _digest_of(name: str) -> str:
+    return hashlib.sha256(repr(sources_of(name)).encode()).hexdigest()
+
+
 class Compiler(ABC):
     identity: str  # the compiler's version, its options and its target
     prelude: tuple[str, ...] = ()  # files under kernels/ that go ahead of every source
@@ -43,7 +48,7 @@ class Compiler(ABC):
         return [*self.prelude, f"gpu/{kernel.source}"]
 
     def cache_path(self, kernel: Instance) -> Path:
-        key = repr((self.identity, kernel, [sources_of(name) for name in self.files(kernel)]))
+        key = repr((self.identity, kernel, [_digest_of(name) for name in self.files(kernel)]))
         return cache_folder() / "kernels" / hashlib.sha256(key.encode()).hexdigest()
 
     def binary(self, kernel: Instance) -> bytes:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 # The vendors' headers agree on these.
 PORTABLE_AND_MAPPED, NO_TIMING = 1 | 2, 2
 REMEDY = "free some memory, or pin no weights with --no-op-offload (op_offload=False)"
-TRAYS, TRAY_BYTES = 16, 4 << 20
+TRAYS, TRAY_BYTES = 8, 8 << 20
 MOST_UNSTAGED_BYTES = 64 << 10  # which a driver takes along in its commands
 
 

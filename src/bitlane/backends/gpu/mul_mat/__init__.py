@@ -13,7 +13,7 @@ from bitlane.backends.gpu.mul_mat import (
     mat_vec,
     short_mat_mat,
 )
-from bitlane.backends.gpu.mul_mat.tiles import pack, unpack
+from bitlane.backends.gpu.mul_mat.tiles import Packer, unpack
 from bitlane.backends.kernel import Kernel
 
 KERNELS: tuple[Kernel[Any, Gpu], ...] = (
@@ -27,4 +27,4 @@ KERNELS: tuple[Kernel[Any, Gpu], ...] = (
     *decode.KERNELS,
 )
 
-__all__ = ["KERNELS", "pack", "unpack"]
+__all__ = ["KERNELS", "Packer", "unpack"]

@@ -1,14 +1,16 @@
 """Packed weights on a GPU: the tiles of kernels/gpu/mul_mat/layout.h, and their codebooks."""
 
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
 from bitlane.backends.device import Device
 from bitlane.backends.gpu.device import WARP, Gpu, Launch, instance, launch
 from bitlane.quants import BlockFormat, Family, Packed, is_quantized
-from bitlane.tensor import U8, Array, Role, Shape, Tensor, ceil_div, round_up
+from bitlane.tensor import U8, Array, Buffer, Role, Shape, Tensor, ceil_div, round_up
 
 TILE_ROWS, TILE_WIDTH, PLANE_BYTES = 8, 256, 16 * WARP
 RANGES_ALIGNMENT = 16  # a byte for each row follows the tiles
@@ -46,23 +48,35 @@ def packed_bytes(format: BlockFormat, shape: Shape) -> int:
     return math.prod(stack) * matrix + cut_bytes(format, k)  # as the very last tile is read whole too
 
 
-def pack(device: Gpu, format: BlockFormat, blocks: Array) -> Packed:
-    if format.family is Family.FLOAT:
-        return Device.pack(device, format, blocks)
-    shape = format.weights_shape(blocks.shape)
-    weight = Packed(device.allocate(packed_bytes(format, shape), Role.WEIGHT), format, shape)
-    chunks = list(_chunks(device, weight, blocks, packing=True))
-    for chunk, staging, step in chunks:
-        device.write(staging, chunk)
-        device.execute([step, _measure_rows(device, weight)] if step is chunks[-1][2] else [step])
-    return weight
+class Packer(threading.local):
+    """Each thread keeps its staging memory from weight to weight, as freeing any holds up the whole GPU."""
+
+    def __init__(self, device: Gpu) -> None:
+        self._device, self._staging = device, Buffer(0)
+
+    def __call__(self, format: BlockFormat, blocks: Array) -> Packed:
+        device = self._device
+        if format.family is Family.FLOAT:
+            return Device.pack(device, format, blocks)
+        shape = format.weights_shape(blocks.shape)
+        weight = Packed(device.allocate(packed_bytes(format, shape), Role.WEIGHT), format, shape)
+        chunks = list(_chunks(weight, blocks, self._stage, packing=True))
+        for chunk, staging, step in chunks:
+            device.write(staging, chunk)
+            device.execute([step, _measure_rows(device, weight)] if step is chunks[-1][2] else [step])
+        return weight
+
+    def _stage(self, nbytes: int) -> Buffer:
+        if self._staging.nbytes < nbytes:
+            self._staging = self._device.allocate(nbytes, Role.PORT)
+        return self._staging
 
 
 def unpack(device: Gpu, weight: Packed) -> Array:
     if not is_quantized(weight):
         return Device.unpack(device, weight)
     blocks = np.empty(weight.blocks_shape, np.uint8)
-    for chunk, staging, step in _chunks(device, weight, blocks, packing=False):
+    for chunk, staging, step in _chunks(weight, blocks, partial(device.allocate, role=Role.PORT), packing=False):
         device.execute([step])
         device.read(staging, chunk)
     return blocks
@@ -78,13 +92,15 @@ def _measure_rows(device: Gpu, weight: Packed) -> Launch:
     return launch(kernel, ceil_div(bands * WARP, REPACK_THREADS), REPACK_THREADS, *arguments)
 
 
-def _chunks(device: Gpu, weight: Packed, blocks: Array, *, packing: bool) -> Iterator[tuple[Array, int, Launch]]:
+def _chunks(
+    weight: Packed, blocks: Array, stage: Callable[[int], Buffer], *, packing: bool
+) -> Iterator[tuple[Array, int, Launch]]:
     """Runs of rows, each with the address where it is staged and the launch that repacks it."""
     if not blocks.size:
         return
     (*_, rows, k), flat = weight.shape, blocks.reshape(-1, blocks.shape[-1])
     rows_at_once = min(len(flat), ceil_div(STAGING_BYTES, flat.shape[1]))
-    staging = device.zeros((rows_at_once, flat.shape[1]), U8, Role.PORT)
+    staging = Tensor.dense(stage(rows_at_once * flat.shape[1]), (rows_at_once, flat.shape[1]), U8)
     kernel = instance("mul_mat/repack.cu", "repack", weight.format)
     for first in range(0, len(flat), rows_at_once):
         chunk = flat[first : first + rows_at_once]
