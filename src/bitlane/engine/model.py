@@ -27,6 +27,7 @@ from bitlane.text.chat import TEMPLATE_KEY, ChatTemplate
 from bitlane.text.defaults import sampling_defaults
 from bitlane.text.dialogue import Dialogue, dialogue_for
 from bitlane.text.sampling import Sampler, Sampling, require_alternatives
+from bitlane.text.sandbox import Sandbox
 from bitlane.text.schemas import checked_schema
 from bitlane.text.stream import TextStream
 from bitlane.text.tokenizer import Tokenizer
@@ -296,7 +297,8 @@ class Model:
 
     @cached_property
     def _dialogue(self) -> Dialogue:
-        return dialogue_for(ChatTemplate.from_metadata(self._runner.file.metadata, self._tokenizer), self._tokenizer)
+        metadata, sandbox = self._runner.file.metadata, Sandbox()  # its process starts while the tokenizer is built
+        return dialogue_for(ChatTemplate.from_metadata(metadata, self._tokenizer, sandbox), self._tokenizer)
 
 
 def _require_known(options: Mapping[str, Any], kind: type) -> None:

@@ -21,10 +21,12 @@ _CUT = "\udb7b"  # marks where the model is to go on. Like BREAK, it is in no va
 
 
 class ChatTemplate:
-    def __init__(self, source: str, tokenizer: Tokenizer, source_for_tools: str | None = None) -> None:
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, source_for_tools: str | None = None, sandbox: Sandbox | None = None
+    ) -> None:
         self._tokenizer, self._plain_source = tokenizer, source
         self.source = source_for_tools or source  # the one that knows tools
-        self._sandbox = sandbox = Sandbox()
+        self._sandbox = sandbox = sandbox or Sandbox()
         self._fixed = fixed = {
             "tools": None,
             "documents": None,
@@ -39,13 +41,13 @@ class ChatTemplate:
         self._fitters = {each: Fitter(each, partial(render_trial, each)) for each in (source, self.source)}
 
     @classmethod
-    def from_metadata(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> Self:
+    def from_metadata(cls, metadata: Mapping[str, Any], tokenizer: Tokenizer, sandbox: Sandbox | None = None) -> Self:
         source, for_tools = metadata.get(TEMPLATE_KEY), metadata.get(f"{TEMPLATE_KEY}.tool_use")
         if not source or not isinstance(source, str):
             raise BitlaneError(
                 "the model has no chat template; give a plain prompt or --chat-template-file, or use an instruct model"
             )
-        return cls(source, tokenizer, for_tools if isinstance(for_tools, str) else None)
+        return cls(source, tokenizer, for_tools if isinstance(for_tools, str) else None, sandbox)
 
     def encode(
         self,

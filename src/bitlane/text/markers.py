@@ -51,7 +51,8 @@ class Markers:
 
     @classmethod
     def read(cls, tokens: TokenList, metadata: Mapping[str, Any]) -> Self:
-        types = {id: type for id, type in enumerate(tokens.types) if type != TokenType.NORMAL}
+        normal = TokenType.NORMAL
+        types = {id: type for id, type in enumerate(tokens.types) if type != normal}
         named_ends = _named_ends(tokens, metadata)
         types |= {id: TokenType.USER_DEFINED for id in tokens.named(*THINKING_TAGS) if id in types}
         types |= dict.fromkeys(named_ends, TokenType.CONTROL)

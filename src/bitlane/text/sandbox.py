@@ -27,11 +27,11 @@ class TemplateRefusal(BitlaneError):
 
 
 class Sandbox:
-    """Threads take turns. The process starts at the first call, and ends with this object."""
+    """Threads take turns. The process starts and ends with this object."""
 
     def __init__(self) -> None:
         self._owner, self._lock = os.getpid(), threading.Lock()
-        self._idle: _Worker | None = None
+        self._idle: _Worker | None = _Worker()
 
     def render(self, source: str, variables: Mapping[str, Any]) -> str:
         if self._owner != os.getpid():  # after a fork, the process and the lock are the parent's
