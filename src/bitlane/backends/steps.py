@@ -73,9 +73,11 @@ class Words:
         return first
 
 
-def _leaves(arguments: tuple[Argument, ...]) -> Iterator[Tensor | Packed | int | float | None]:
+def _leaves(arguments: tuple[Argument, ...]) -> list[Tensor | Packed | int | float | None]:
+    leaves = []
     for argument in arguments:
         if isinstance(argument, tuple):
-            yield from _leaves(argument)
+            leaves += _leaves(argument)
         else:
-            yield argument
+            leaves.append(argument)
+    return leaves

@@ -10,7 +10,7 @@ from bitlane.backends.hexagon.device import Hexagon
 from bitlane.cli.op_options import Backend, Op, Pattern
 from bitlane.cli.options import Disable, Json, Threads
 from bitlane.graph.select import require_kernels
-from bitlane.harness import cases, perf
+from bitlane.harness import perf
 from bitlane.harness.timing import Bandwidth
 
 Ab = Annotated[str | None, Option("--ab", metavar="KERNEL", help="Time with and without this kernel, as A, B, B, A.")]
@@ -26,6 +26,8 @@ def perf_ops(
     as_json: Json = False,
 ) -> None:
     """Time ops on a device with cold operands, and check their results."""
+    from bitlane.harness import cases
+
     device, disabled = open_device(backend, threads), disable or []
     require_kernels([*disabled, ab] if ab else disabled, [device])
     if isinstance(device, Hexagon):

@@ -10,7 +10,6 @@ from bitlane.backends import open_device
 from bitlane.cli.op_options import Backend, Op, Pattern
 from bitlane.cli.options import Disable, Json, Threads
 from bitlane.graph.select import require_kernels
-from bitlane.harness import cases
 from bitlane.harness.check import check
 
 
@@ -23,6 +22,8 @@ def test_ops(
     as_json: Json = False,
 ) -> None:
     """Check ops on a device against their NumPy definitions."""
+    from bitlane.harness import cases  # listing them would slow the start of every command
+
     device = open_device(backend, threads)
     require_kernels(disable or (), [device])
     rows = []

@@ -7,6 +7,7 @@ kept only if the device that it belongs on has a kernel for it, so fusing never 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 from bitlane import ops
@@ -31,17 +32,26 @@ class _ByExpert(NamedTuple):
     ids: Tensor  # one for each row of x
 
 
+_Accesses = list[tuple[Buffer, bool]]
+
+
+def _accesses(node: Node) -> _Accesses:
+    """Each operand's buffer, and whether the node writes it."""
+    written = node.WRITES + node.UPDATES
+    return [(operand.buffer, field in written) for field, operand in node.operands()]
+
+
 class _Uses:
-    def __init__(self, nodes: Sequence[Node]) -> None:
+    def __init__(self, nodes: Sequence[Node], accesses: Callable[[Node], _Accesses]) -> None:
         self.place = {node: place for place, node in enumerate(nodes)}
         self.writer: dict[Buffer, Node] = {}
         self.readers: dict[Buffer, list[Node]] = defaultdict(list)
         for node in nodes:
-            for field, operand in node.operands():
-                if field in node.WRITES or field in node.UPDATES:
-                    self.writer[operand.buffer] = node
+            for buffer, is_written in accesses(node):
+                if is_written:
+                    self.writer[buffer] = node
                 else:
-                    self.readers[operand.buffer].append(node)
+                    self.readers[buffer].append(node)
 
     def producer(self, tensor: Tensor, op: type[NodeT]) -> NodeT | None:
         """The node of this op whose whole result is `tensor`, in any shape."""
@@ -258,13 +268,14 @@ RULES: list[tuple[Any, Callable[[Any, _Uses], Rewrite | None]]] = [
 
 
 def fuse(nodes: Sequence[Node], placer: Placer) -> list[Node]:
-    uses = _Uses(nodes)
+    accesses = cache(_accesses)  # most nodes outlast most passes
+    uses = _Uses(nodes, accesses)
     for op, rule in RULES:
         matches = (node for node in nodes if isinstance(node, op))
         if rewrites := {node: new for node in matches if (new := rule(node, uses)) and placer.accepts(new.fused)}:
             absorbed = {node for rewrite in rewrites.values() for node in rewrite.absorbed}
             nodes = [new for node in nodes if node not in absorbed for new in _rewritten(node, rewrites.get(node))]
-            uses = _Uses(nodes)
+            uses = _Uses(nodes, accesses)
     return _without_unread(nodes)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -27,7 +27,7 @@ class Host(Protocol):
 
 
 @dataclass(eq=False)
-class Node(ABC):
+class Node:  # no ABC, whose isinstance is slow
     """An op's fields are its operands (a Tensor, a Packed, a tuple of them, a Batch, or None) and its constants."""
 
     NAME: ClassVar[str]
@@ -43,7 +43,8 @@ class Node(ABC):
             if isinstance(value, (Tensor, Packed)):
                 yield field, value
             elif isinstance(value, tuple):
-                yield from ((field, item) for item in value)
+                for item in value:
+                    yield field, item
             elif isinstance(value, Batch):
                 yield field, value.words
 

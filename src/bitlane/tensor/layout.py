@@ -1,5 +1,6 @@
 """Shapes and strides. Axes are in NumPy order and strides count bytes."""
 
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import TypeAlias
@@ -47,7 +48,21 @@ def merge_axes(shape: Shape, strides: Sequence[Shape]) -> tuple[Shape, list[Shap
     return tuple(sizes), [tuple(step[view] for step in steps) for view in range(len(strides))]
 
 
-@lru_cache(1024)  # a model asks the same few questions in every layer
+_remembered = lru_cache(1024)  # a model asks the same few questions in every layer
+
+
+@_remembered
+def is_dense(shape: Shape, strides: Shape, itemsize: int) -> bool:
+    return 0 in shape or merge_axes(shape, [strides])[1][0] in ((), (itemsize,))
+
+
+@_remembered
+def row_pitch(shape: Shape, strides: Shape) -> int:
+    """The greatest number that divides the distance between any two rows."""
+    return math.gcd(*(stride for size, stride in zip(shape[:-1], strides, strict=False) if size > 1))
+
+
+@_remembered
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape, itemsize: int) -> Shape | None:
     """The strides that visit the same elements in the same order with `new_shape`, if there are any."""
     if 0 in shape:

@@ -59,7 +59,7 @@ class Tensor:
 
     @property
     def is_dense(self) -> bool:
-        return self.size == 0 or layout.merge_axes(self.shape, [self.strides])[1][0] in ((), (self.itemsize,))
+        return layout.is_dense(self.shape, self.strides, self.itemsize)
 
     @property
     def has_dense_rows(self) -> bool:
@@ -68,8 +68,7 @@ class Tensor:
     @property
     def row_alignment(self) -> int:
         """The greatest power of two that divides the address of every row."""
-        outer = (stride for size, stride in zip(self.shape[:-1], self.strides, strict=False) if size > 1)
-        return math.gcd(self.buffer.alignment, self.offset, *outer)
+        return math.gcd(self.buffer.alignment, self.offset, layout.row_pitch(self.shape, self.strides))
 
     def step(self, axis: int) -> int:
         """An axis's stride in elements."""

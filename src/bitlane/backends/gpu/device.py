@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -66,6 +67,7 @@ class Instance(NamedTuple):
     expression: str  # in namespace bitlane, such as "rms_norm<256, f32>"
 
 
+@lru_cache(1024, typed=True)
 def spelled(template: str, *constants: object) -> str:
     """Constants are template arguments: numbers, bools, dtypes, block formats, or C++ as text."""
 
