@@ -4,7 +4,8 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
 from numbers import Integral
@@ -60,6 +61,16 @@ def open_devices(names: str, threads: int | None = None) -> list[Device]:
     if len(devices) > 1 and not (all(device.is_gpu for device in devices) and len(set(devices)) == len(devices)):
         raise BitlaneError(f"the device is {names!r:.80}; a list may name only GPUs, each once, as in cuda:0,cuda:1")
     return devices
+
+
+@contextmanager
+def driver_starting(names: str) -> Iterator[None]:
+    """NVIDIA's takes a tenth of a second, which can pass during this block. Opening a device reports any failure."""
+    with ThreadPoolExecutor(1) as pool:
+        if names.startswith(("auto", "cuda")):
+            with suppress(BitlaneError):
+                pool.submit(_driver("cuda").device_count)
+        yield
 
 
 def further_gpus(first: Device) -> Iterator[Device]:

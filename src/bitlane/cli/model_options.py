@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
+from bitlane.backends.registry import driver_starting
 from bitlane.cli.flags import BadFlag, require_one
 from bitlane.cli.options import Disable, Threads
 from bitlane.engine import Runner, Settings
@@ -114,7 +115,9 @@ class ModelOptions:
 
     def open(self, context: int | None, parallel: int | None = 1) -> Runner:
         settings = self.settings(context, parallel)  # before any download
-        return Runner(self.file(), settings)
+        with driver_starting(settings.device):
+            file = self.file()
+        return Runner(file, settings)
 
     def settings(self, context: int | None, parallel: int | None = 1) -> Settings:
         """As in llama.cpp, -c 0, -t -1 and -ngl -1 ask for the defaults."""

@@ -22,7 +22,7 @@ from bitlane.text.chat import TEMPLATE_KEY
 from bitlane.text.prompts import STDIN, read_text
 
 PATIENCE_SECONDS = 2  # for a pipe, before the user is told what the wait is for
-YOUNG_OBJECTS = 10_000  # between collections; at Python's few hundred, they take a quarter of the start
+YOUNG_OBJECTS = 100_000  # between collections; at Python's few hundred, they take a quarter of the start
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "'": "'", '"': '"', "\\": "\\"}
 
 
