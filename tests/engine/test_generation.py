@@ -108,6 +108,13 @@ def test_bad_options_are_refused_at_the_call(load, options):
         load("llama", context=64).generate("Hello", **options)
 
 
+def test_a_model_without_a_template_starts_no_process_to_say_so(load, monkeypatch):
+    model = load("llama", context=64)
+    monkeypatch.setattr("subprocess.Popen", None)
+    with pytest.raises(BitlaneError, match="no chat template"):
+        model.chat([{"role": "user", "content": "Hello"}])
+
+
 def test_bad_prompts_are_refused_at_the_call(load, steps_of):
     model = load("llama", context=64)
     steps = steps_of(model)

@@ -297,7 +297,8 @@ class Model:
 
     @cached_property
     def _dialogue(self) -> Dialogue:
-        metadata, sandbox = self._runner.file.metadata, Sandbox()  # its process starts while the tokenizer is built
+        metadata = self._runner.file.metadata
+        sandbox = Sandbox() if TEMPLATE_KEY in metadata else None  # its process starts while the tokenizer is built
         return dialogue_for(ChatTemplate.from_metadata(metadata, self._tokenizer, sandbox), self._tokenizer)
 
 
