@@ -1,5 +1,6 @@
 """concat and copy take shapes that they have not seen without a plan."""
 
+import itertools
 import math
 from unittest import mock
 
@@ -82,6 +83,25 @@ def test_copy_of_random_views_agrees_with_numpy(seed, plans):
             theirs[...] = source.reshape(new_shape)
         assert our_bytes.tobytes() == their_bytes.tobytes()
     assert not plans.called
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4"])
+@pytest.mark.parametrize(
+    "shape",
+    [(9001, 11), (33, 7), (70, 813, 4, 2), (2, 13, 2464), (3, 11, 17, 42), (5, 14, 3001), (302, 2, 3), (4, 999)],
+    ids=str,
+)
+def test_transposes_of_short_axes_agree_with_numpy(shape, dtype):
+    rng = np.random.default_rng(0)
+    for order in itertools.permutations(range(len(shape))):
+        stored = rng.integers(256, size=np.take(shape, order)).astype(dtype)
+        source = stored.transpose(np.argsort(order))[..., :: rng.choice([1, 1, -1])]
+        for axis in range(len(shape)):
+            around = np.full([size + 2 * (index == axis) for index, size in enumerate(shape)], 7, dtype)
+            expected, inside = around.copy(), (*[slice(None)] * axis, slice(1, -1))
+            bl.copy(source, around[inside])
+            expected[inside] = source
+            assert np.array_equal(around, expected)
 
 
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

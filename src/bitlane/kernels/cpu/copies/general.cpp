@@ -52,6 +52,9 @@ BL_INLINE void copy_long_stretch(u8* to, const u8* from, i64 count, i64 to_strid
   if constexpr (is_same<To, From>) {
     if (to_stride == TO && from_stride == 0) return copy_each<To, From>(to, from, count, TO, 0);
     if (to_stride == TO && from_stride == -FROM) return copy_each<To, From>(to, from, count, TO, -FROM);
+    if (to_stride == TO && from_stride == 2 * FROM) return copy_each<To, From>(to, from, count, TO, 2 * FROM);
+    if (to_stride == TO && from_stride == 3 * FROM) return copy_each<To, From>(to, from, count, TO, 3 * FROM);
+    if (to_stride == TO && from_stride == 4 * FROM) return copy_each<To, From>(to, from, count, TO, 4 * FROM);
   } else if constexpr (is_same<To, f16> || is_same<From, f16>) {
     // It does not know the vector conversions of float16, though.
     for (; count >= LANES; count -= LANES, to += LANES * to_stride, from += LANES * from_stride)

@@ -8,47 +8,14 @@
 #include <bit>
 
 #include "cpu/copies/runs.h"
-#include "cpu/interleave.h"
+#include "cpu/copies/squares.h"
 
 namespace bitlane {
 
-constexpr int SQUARES = VECTOR_BYTES / SQUARE_BYTES;  // side by side in a vector
 // A tile stays in L2, and its runs are long on both sides.
 constexpr i64 TILE_BYTES = 256 << 10, SOURCE_RUN_BYTES = 1024, CLOSE_ROW_BYTES = 256;
 // In rows. Those of a tile are too short for the processor to see them coming.
 constexpr int READ_AHEAD = 16, WRITE_AHEAD = 4;
-
-// Interleaving row i with row i + SIDE / 2 rotates the bits of (row, column) by one, so log2(SIDE) rounds swap the two.
-template <int WORD, int SIDE = SQUARE_BYTES / WORD>
-BL_INLINE void transpose_squares(u8* to, i64 to_stride, const u8* from, i64 from_stride) {
-  Bytes rows[SIDE], mixed[SIDE];
-#pragma GCC unroll 16
-  for (int row = 0; row < SIDE; ++row) rows[row] = load_as<Bytes>(from + row * from_stride);
-#pragma GCC unroll 4
-  for (int round = 1; round < SIDE; round *= 2) {
-#pragma GCC unroll 8
-    for (int row = 0; row < SIDE / 2; ++row) {
-      mixed[2 * row] = interleave<WORD, 0>(rows[row], rows[row + SIDE / 2]);
-      mixed[2 * row + 1] = interleave<WORD, 1>(rows[row], rows[row + SIDE / 2]);
-    }
-#pragma GCC unroll 16
-    for (int row = 0; row < SIDE; ++row) rows[row] = mixed[row];
-  }
-#pragma GCC unroll 16
-  for (int row = 0; row < SIDE; ++row)
-#pragma GCC unroll 4
-    for (int square = 0; square < SQUARES; ++square)
-      store_as(to + (square * SIDE + row) * to_stride, Vector<unsigned __int128>(rows[row])[square]);
-}
-
-// An axis, cut into tiles. A remainder of less than one `step` joins the last tile.
-struct Side {
-  Axis axis;
-  i64 tile, step, tiles = ceil_div(axis.size - step + 1, tile);
-
-  BL_INLINE i64 extent(i64 index) const { return index + 1 < tiles ? tile : axis.size - index * tile; }
-  BL_INLINE Axis of_tiles() const { return {tiles, tile * axis.to_stride, tile * axis.from_stride}; }
-};
 
 // Axes 0 and 1 are x and y, each of at least one step.
 template <int WORD>
@@ -81,7 +48,8 @@ void transpose_tiles(Task task, Move tiles, bool streams) {
       for (i64 next_y = 0; next_y < height; next_y += STEP_Y) {
         const i64 at_y = lesser(next_y, height - STEP_Y);
         if (next_y * WORD % LINE == 0) prefetch(next_y * WORD);
-        transpose_squares<WORD>(built + at_y * pitch + at_x * WORD, pitch, rows + at_y * WORD, stride);
+        const auto row_at = [&](int row) BL_INLINE_LAMBDA { return rows + at_y * WORD + row * stride; };
+        transpose_squares<WORD>(built + at_y * pitch + at_x * WORD, pitch, row_at);
       }
     }
     for (i64 row = 0; row < height && !in_place; ++row) {

@@ -11,6 +11,7 @@ namespace {
 
 constexpr i64 LEAST_SHARED_BYTES = 64 << 10, LEAST_STREAMED_RUN_BYTES = 1024, LEAST_TILED_WORDS = 256;
 constexpr i64 SHORT_STRETCH = 16, BAND_ROWS = 256;
+constexpr i64 WIDEST_FOLDED_WORD = 4, LEAST_FOLDED_WIDTH = 4, LEAST_FOLDED_WORDS = 1024;
 
 // Where the innermost axis is short, a band of rows is copied column by column while the cache holds it.
 void copy_in_bands(Task task, const Move& move, i64 word) {
@@ -31,6 +32,28 @@ void copy_in_bands(Task task, const Move& move, i64 word) {
   copy_words(task, rest, word);
 }
 
+// False, with nothing done, unless several axes together are long enough to transpose.
+bool copy_folded(Task task, Move move, i64 word) {
+  Axis *const axes = move.axes, *const end = axes + MOST_AXES;
+  if (word > WIDEST_FOLDED_WORD || axes->to_stride != word || axes->from_stride == word) return false;
+  const auto bytes_to = [](const Axis& axis) { return axis.size * axis.to_stride; };
+  Axis* x = axes;
+  while (x + 1 < end && bytes_to(*x) < FOLDED_BYTES && x[1].to_stride == bytes_to(*x) && x[1].from_stride != word) ++x;
+  if (bytes_to(*x) < LEAST_FOLDED_WIDTH * word || x + 1 == end) return false;
+  Axis* y = x;
+  i64 dense = word;
+  for (; dense < FOLDED_BYTES; dense *= (++y)->size) {
+    Axis* const next = std::find_if(y + 1, end, [&](const Axis& axis) { return axis.from_stride == dense; });
+    if (next == end) break;
+    std::rotate(y + 1, next, next + 1);
+  }
+  // Rows of under a square gain only if they leave as one run.
+  const bool gains = bytes_to(*x) < SQUARE_BYTES ? x[1].to_stride == bytes_to(*x) : y - axes > 1;
+  if (dense < VECTOR_BYTES || !gains) return false;
+  transpose_folded(task, move, word, x - axes, y - axes);
+  return true;
+}
+
 // Its run is one word, so that axis is dropped, which leaves the last one free.
 void copy_lone_words(Task task, Move move, bool streams) {
   const i64 word = move.axes[0].size;
@@ -44,6 +67,8 @@ void copy_lone_words(Task task, Move move, bool streams) {
   const bool is_wide = y != end && x.size * word >= SQUARE_BYTES && y->size * word >= VECTOR_BYTES;
   const bool in_tiles = is_wide && x.to_stride == word && move.count >= LEAST_TILED_WORDS;
   const bool is_short = x.size < SHORT_STRETCH;
+  const bool may_fold = (!in_tiles || x.size * word < LINE) && !streams && move.count >= LEAST_FOLDED_WORDS;
+  if (may_fold && copy_folded(task, move, word)) return;
   if (in_tiles || (is_short && y != end && y->size >= SHORT_STRETCH)) std::rotate(second, y, y + 1);
 
   if (in_tiles) return transpose_words(task, move, word, streams);
